@@ -1,0 +1,23 @@
+"""Stepwell, a multi-level compiler for PyTorch. The names in `__all__` are its public interface."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .compiler import compile, import_program, load, run_passes
+    from .ir.errors import StepwellError
+
+__all__ = ["StepwellError", "compile", "import_program", "load", "run_passes"]
+
+# Imported on first use, since torch and xDSL take seconds to load and not every use needs them.
+_HOMES = dict.fromkeys(__all__, ".compiler") | {"StepwellError": ".ir.errors"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'stepwell' has no attribute '{name}'")
+    return getattr(import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

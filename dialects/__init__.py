@@ -1,0 +1,1 @@
+"""Op definitions and verifiers, and the text of a whole program."""

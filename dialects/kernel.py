@@ -1,0 +1,279 @@
+"""The `kernel` dialect: what one block of a GPU kernel does, written on tiles. Loops and branches are `scf`'s.
+
+Tiles of one kernel have one rank, and broadcast against each other and against scalars. Reductions and scans run
+along the last axis. Offsets count elements.
+"""
+
+from typing import ClassVar, Literal
+
+from xdsl.ir import Attribute, Data, Dialect, SSAValue, TypeAttribute
+from xdsl.irdl import (
+    irdl_attr_definition,
+    operand_def,
+    opt_operand_def,
+    region_def,
+    result_def,
+    traits_def,
+    var_operand_def,
+    var_result_def,
+)
+from xdsl.parser import AttrParser
+from xdsl.printer import Printer
+from xdsl.traits import IsolatedFromAbove, NoTerminator, Pure
+
+from ..ir.dtypes import DType
+from ..ir.op import Op, define, require, setting
+from ..ir.types import TileType, dtype_of, scalar_type, shape_of, tile_type
+from .scalar import check_combine
+
+
+@irdl_attr_definition
+class BufferType(Data[DType], TypeAttribute):
+    """`!kernel.buffer<f32>`: a pointer to global memory."""
+
+    name = "kernel.buffer"
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> DType:
+        with parser.in_angle_brackets():
+            return DType[parser.parse_keyword_in(DType.__members__, " as the element type")]
+
+    def print_parameter(self, printer: Printer) -> None:
+        printer.print_string(f"<{self.data}>")
+
+
+def element_type(buffer: SSAValue) -> DType:
+    assert isinstance(buffer.type, BufferType)
+    return buffer.type.data
+
+
+def reduced_type(value: SSAValue) -> Attribute:
+    """The type of one element for each row of a tile."""
+    shape = shape_of(value)
+    return tile_type((*shape[:-1], 1) if len(shape) > 1 else (), dtype_of(value))
+
+
+def words_in(dtypes: list[DType]) -> int:
+    """The i64 words in a slot of a look-back workspace. Each holds a flag and 32 bits of one value."""
+    return sum(2 if dtype.bits == 64 else 1 for dtype in dtypes)
+
+
+@define
+class FuncOp(Op):
+    """A kernel. Its arguments are buffers, then sizes. `strategy` records the schedule that it was built from."""
+
+    name = "kernel.func"
+    LABEL: ClassVar[str | None] = "sym_name"
+
+    body = region_def("single_block")
+    sym_name: str = setting()
+    strategy: str = setting()
+    warps: Literal[1, 2, 4, 8, 16, 32] = setting()
+    traits = traits_def(IsolatedFromAbove(), NoTerminator())
+
+    def check(self) -> None:
+        types = list(self.body.block.arg_types)
+        sizes = types[sum(isinstance(type_, BufferType) for type_ in types) :]
+        require(all(type_ == scalar_type(DType.i64) for type_ in sizes), "takes buffers, then sizes of type i64")
+
+
+class _PureOp(Op):
+    REMOVABLE: ClassVar[bool] = True
+
+    traits = traits_def(Pure())
+
+
+@define
+class ProgramIdOp(_PureOp):
+    """The number of this block. The grid has one axis, because only CUDA's first can pass 65,535."""
+
+    name = "kernel.program_id"
+
+    result = result_def(scalar_type(DType.i32))
+
+
+@define
+class RangeOp(_PureOp):
+    """0, 1, 2, ... along one axis."""
+
+    name = "kernel.range"
+
+    result = result_def(TileType)
+
+    def check(self) -> None:
+        require(dtype_of(self.result) is DType.i32, "the result must be i32")
+        require(sum(size > 1 for size in shape_of(self.result)) <= 1, "only one axis may be longer than 1")
+
+
+@define
+class BroadcastOp(_PureOp):
+    name = "kernel.broadcast"
+
+    source = operand_def()
+    result = result_def(TileType)
+
+    def check(self) -> None:
+        require(_fits(self.source, self.result), "the source must broadcast to the result")
+        require(dtype_of(self.source) is dtype_of(self.result), "the dtypes must agree")
+
+
+def _fits(value: SSAValue, whole: SSAValue) -> bool:
+    own, full = shape_of(value), shape_of(whole)
+    return not own or (len(own) == len(full) and all(size in (1, other) for size, other in zip(own, full)))
+
+
+class _AccessOp(Op):
+    """An op that touches `buffer[offset]`, in the lanes where its mask, if it has one, holds."""
+
+    buffer = operand_def(BufferType)
+    offset = operand_def()
+
+    def check_access(self, value: SSAValue, mask: SSAValue | None) -> None:
+        require(dtype_of(self.offset) in (DType.i32, DType.i64), "the offset must be i32 or i64")
+        require(dtype_of(value) is element_type(self.buffer), "the value must have the buffer's dtype")
+        require(_fits(value, self.offset), "the value must broadcast to the offset")
+        require(mask is None or (dtype_of(mask) is DType.i1 and _fits(mask, self.offset)), "the mask does not fit")
+
+
+@define
+class LoadOp(_AccessOp):
+    """Masked lanes get an unspecified value."""
+
+    name = "kernel.load"
+    REMOVABLE: ClassVar[bool] = True
+
+    mask = opt_operand_def()
+    result = result_def()
+
+    def check(self) -> None:
+        self.check_access(self.result, self.mask)
+        require(shape_of(self.result) == shape_of(self.offset), "the result must have the offset's shape")
+
+
+@define
+class StoreOp(_AccessOp):
+    name = "kernel.store"
+
+    value = operand_def()
+    mask = opt_operand_def()
+
+    def check(self) -> None:
+        self.check_access(self.value, self.mask)
+
+
+@define
+class AtomicOp(_AccessOp):
+    """Combines a value into memory, and gives what was there before. It orders no other access."""
+
+    name = "kernel.atomic"
+
+    value = operand_def()
+    mask = opt_operand_def()
+    result = result_def()
+    combine: Literal["add"] = setting()
+
+    def check(self) -> None:
+        self.check_access(self.value, self.mask)
+        self.check_access(self.result, None)
+
+
+@define
+class FlagOp(Op):
+    """Sets the first i32 of a buffer if the condition holds in any lane: how a kernel reports a bad index."""
+
+    name = "kernel.flag"
+
+    buffer = operand_def(BufferType(DType.i32))
+    condition = operand_def()
+
+    def check(self) -> None:
+        require(dtype_of(self.condition) is DType.i1, "the condition must be i1")
+
+
+class _CombiningOp(_PureOp):
+    inputs = var_operand_def(TileType)
+    outputs = var_result_def()
+    combine = region_def("single_block")
+    traits = traits_def(Pure(), IsolatedFromAbove())
+
+    def check(self) -> None:
+        require(len({shape_of(value) for value in self.inputs}) == 1, "needs inputs of one shape")
+        check_combine(self.combine.block, [dtype_of(value) for value in self.inputs])
+
+
+@define
+class ReduceOp(_CombiningOp):
+    """Combines each row, in an order that is unspecified but the same on every run."""
+
+    name = "kernel.reduce"
+
+    def check(self) -> None:
+        super().check()
+        require(self.result_types == tuple(map(reduced_type, self.inputs)), "each result has one element for each row")
+
+
+@define
+class ScanOp(_CombiningOp):
+    """The running combination along each row, with operands in the order of the scan."""
+
+    name = "kernel.scan"
+
+    reverse: bool = setting(False)
+
+    def check(self) -> None:
+        super().check()
+        require(self.result_types == self.operand_types, "the results must have the inputs' types")
+
+
+@define
+class ExtractOp(_PureOp):
+    """The element at one position of each row, or an unspecified value if there is no such position."""
+
+    name = "kernel.extract"
+
+    source = operand_def(TileType)
+    position = operand_def(scalar_type(DType.i32))
+    result = result_def()
+
+    def check(self) -> None:
+        require(self.result.type == reduced_type(self.source), "the result has one element for each row")
+
+
+@define
+class PublishOp(Op):
+    """Puts values in the slot that starts at `offset`, for other blocks to find. The slot must still be zero."""
+
+    name = "kernel.publish"
+
+    workspace = operand_def(BufferType(DType.i64))
+    offset = operand_def()
+    values = var_operand_def()
+
+    def check(self) -> None:
+        require(self.values and all(_fits(value, self.offset) for value in self.values), "values must fit the offset")
+
+
+@define
+class LookbackOp(Op):
+    """Waits until the slots that start at `offset` are published, and gives their values. Masked lanes do not wait."""
+
+    name = "kernel.lookback"
+
+    workspace = operand_def(BufferType(DType.i64))
+    offset = operand_def(TileType)
+    mask = operand_def()
+    values = var_result_def(TileType)
+
+    def check(self) -> None:
+        require(all(shape_of(value) == shape_of(self.offset) for value in self.values), "shapes must agree")
+        require(dtype_of(self.mask) is DType.i1 and _fits(self.mask, self.offset), "the mask does not fit")
+
+
+KERNEL = Dialect(
+    "kernel",
+    [
+        *(FuncOp, ProgramIdOp, RangeOp, BroadcastOp, LoadOp, StoreOp, AtomicOp, FlagOp),
+        *(ReduceOp, ScanOp, ExtractOp, PublishOp, LookbackOp),
+    ],
+    [BufferType, TileType],
+)

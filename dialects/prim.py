@@ -1,0 +1,306 @@
+"""The `prim` dialect: pure ops on whole tensors.
+
+A tensor here is a value, without a place in memory. Only arguments and the results of `call`, `materialize` and
+`fusion` are stored, with the strides in their types.
+
+An `index` setting says where in the source each element of the result comes from. It has one expression for each
+dimension of the source, over the result's position `d0`, `d1`, ...
+"""
+
+from typing import Any, ClassVar, Literal
+
+from xdsl.ir import Block, Dialect
+from xdsl.irdl import operand_def, region_def, result_def, traits_def, var_operand_def, var_result_def
+from xdsl.traits import IsolatedFromAbove, IsTerminator, Pure
+
+from ..ir.dtypes import DType, Number
+from ..ir.literals import LiteralAttr
+from ..ir.op import Op, define, require, setting
+from ..ir.symbolic import Index, Size, dims, free_symbols, gathered, is_size_symbol, is_symbolic
+from ..ir.types import NumberType, TensorType, dtype_of, shape_of
+from .calls import CallOp
+from .scalar import ElementwiseOp, check_combine
+
+
+def _check_expressions(expressions: list[Size], variables: Index) -> None:
+    require(all(type(item) is int or is_symbolic(item) for item in expressions), "an index holds integer expressions")
+    for found in free_symbols(*expressions):
+        require(is_size_symbol(found) or found in variables, f"the index uses {found}, which does not exist here")
+
+
+class PureOp(Op):
+    REMOVABLE: ClassVar[bool] = True
+
+    traits = traits_def(Pure())
+
+
+class IndexedOp(PureOp):
+    """An op whose first operand is read at `index`, and whose other operands are read at the result's position."""
+
+    source = operand_def(TensorType)
+    result = result_def(TensorType)
+    index: list[Size] = setting()
+
+    def check(self) -> None:
+        shape = shape_of(self.result)
+        require(len(self.index) == len(shape_of(self.source)), "needs one index for each dimension of the source")
+        require(dtype_of(self.source) is dtype_of(self.result), "the result must have the source's dtype")
+        require(all(shape_of(other) == shape for other in self.operands[1:]), "operands must have the result's shape")
+        _check_expressions(self.index, dims(len(shape)) + gathered(len(self.operands) - 1))
+
+
+@define
+class ViewOp(IndexedOp):
+    """`result[d0, d1, ...] = source[index]`: any reshape, transpose, slice, flip or broadcast. It stays in range."""
+
+    name = "prim.view"
+
+
+@define
+class PadOp(IndexedOp):
+    """`source[index]` where that is in range, and `fill[d0, d1, ...]` elsewhere.
+
+    It pads, and with a tensor as `fill` it also concatenates and overwrites a slice.
+    """
+
+    name = "prim.pad"
+
+    fill = operand_def(TensorType)
+
+    def check(self) -> None:
+        super().check()
+        require(dtype_of(self.fill) is dtype_of(self.result), "the fill must have the result's dtype")
+        _check_expressions(self.index, dims(len(shape_of(self.result))))
+
+
+@define
+class GatherOp(IndexedOp):
+    """`source[index]`, where `g0`, `g1`, ... in the index are the elements of the other operands.
+
+    A position out of range is not read, and is reported as an error.
+    """
+
+    name = "prim.gather"
+
+    indices = var_operand_def(TensorType)
+
+    def check(self) -> None:
+        super().check()
+        require(all(dtype_of(index) in (DType.i32, DType.i64) for index in self.indices), "indices are i32 or i64")
+
+
+@define
+class IotaOp(PureOp):
+    """Each element is the value of an expression over its position and the sizes."""
+
+    name = "prim.iota"
+    UNNAMED: ClassVar[str | None] = "expression"
+
+    result = result_def(TensorType)
+    expression: Size = setting()
+
+    def check(self) -> None:
+        require(dtype_of(self.result) in (DType.i32, DType.i64), "the result must be i32 or i64")
+        _check_expressions([self.expression], dims(len(shape_of(self.result))))
+
+
+class SweepOp(PureOp):
+    """An op that combines the elements of one or more tensors of equal shape along some dimensions."""
+
+    inputs = var_operand_def(TensorType)
+    outputs = var_result_def(TensorType)
+    combine = region_def("single_block")
+    traits = traits_def(Pure(), IsolatedFromAbove())
+
+    @property
+    def swept(self) -> list[int]:
+        raise NotImplementedError
+
+    def check_sweep(self, identity: list[Number] | None) -> None:
+        dtypes = [dtype_of(value) for value in self.inputs]
+        require(len({shape_of(value) for value in self.inputs}) == 1, "needs inputs of one shape")
+        require([dtype_of(value) for value in self.outputs] == dtypes, "needs a result of each input's dtype")
+        rank = len(shape_of(self.inputs[0]))
+        require(len(set(self.swept) & set(range(rank))) == len(self.swept) > 0, "names a dimension that is not there")
+        require(identity is None or len(identity) == len(dtypes), "needs an identity for each input")
+        check_combine(self.combine.block, dtypes)
+
+
+@define
+class ReduceOp(SweepOp):
+    """Combines all elements along `dims`, in any order, and drops those dimensions."""
+
+    name = "prim.reduce"
+
+    dims: list[int] = setting()  # kernels walk them in this order, slowest first
+    identity: list[bool | int | float] = setting()
+
+    @property
+    def swept(self) -> list[int]:
+        return self.dims
+
+    def check(self) -> None:
+        self.check_sweep(self.identity)
+        kept = tuple(size for dim, size in enumerate(shape_of(self.inputs[0])) if dim not in self.dims)
+        require(all(shape_of(value) == kept for value in self.outputs), "results must lack the reduced dimensions")
+
+
+@define
+class ScanOp(SweepOp):
+    """The running combination along `dim`, from the start, or from the end if `reverse`.
+
+    The combine must be associative. It gets the elements in the order of the scan unless it `commutes`, and it needs
+    no `identity`, though kernels are simpler with one.
+    """
+
+    name = "prim.scan"
+
+    dim: int = setting()
+    reverse: bool = setting(False)
+    identity: list[bool | int | float] | None = setting(None)
+    commutes: bool = setting(False)
+
+    @property
+    def swept(self) -> list[int]:
+        return [self.dim]
+
+    def check(self) -> None:
+        self.check_sweep(self.identity)
+        require(all(shape_of(value) == shape_of(self.inputs[0]) for value in self.outputs), "shapes must agree")
+
+
+@define
+class MaterializeOp(Op):
+    """The source in fresh memory, with the strides of the result's type. Two of them are never merged.
+
+    Inside a fusion, `order` lists the dimensions as the kernel walks them, slowest first.
+    """
+
+    name = "prim.materialize"
+    REMOVABLE: ClassVar[bool] = True
+
+    source = operand_def(TensorType)
+    result = result_def(TensorType)
+    order: list[int] | None = setting(None)
+
+    def check(self) -> None:
+        shape = shape_of(self.result)
+        require((shape_of(self.source), dtype_of(self.source)) == (shape, dtype_of(self.result)), "types must agree")
+        require(self.order is None or sorted(self.order) == list(range(len(shape))), "order lists each dimension once")
+
+
+@define
+class PrimCallOp(CallOp):
+    """A call into PyTorch that changes none of its operands: a library routine, or an op that has no lowering.
+
+    The operands listed in `updates` are copied first, and the changed copies follow the callee's own results. With
+    `through`, the callee is a view of its first operand, and the result is that operand with the view overwritten.
+    An `ordered` call is random or has another effect: it keeps its place among its like, and is never dropped.
+    """
+
+    name = "prim.call"
+
+    library: bool = setting(False)
+    ordered: bool = setting(False)
+    updates: list[int] = setting([])
+    through: Any = setting(None)  # (which of the callee's results, the value to write)
+
+    @property
+    def is_removable(self) -> bool:
+        return not self.ordered
+
+
+@define
+class YieldOp(Op):
+    name = "prim.yield"
+
+    values = var_operand_def()
+    traits = traits_def(IsTerminator())
+
+
+class FusedOp(Op):
+    """Ops that run as one kernel over `rows` × `length` positions. Without a reduction or scan, `length` is none.
+
+    Each yielded value is a `materialize`. Walked in its `order`, it has an element for each position or for each row.
+    """
+
+    body = region_def("single_block")
+    rows: Size = setting()
+    length: Size = setting(None)
+    traits = traits_def(IsolatedFromAbove())
+
+    @property
+    def block(self) -> Block:
+        return self.body.block
+
+    @property
+    def stores(self) -> list[MaterializeOp]:
+        assert self.block.last_op is not None
+        return [value.owner for value in self.block.last_op.operands if isinstance(value.owner, MaterializeOp)]
+
+    def check(self) -> None:
+        last = self.block.last_op
+        require(isinstance(last, YieldOp) and len(self.stores) == len(last.operands), "must yield materialized values")
+        require(all(isinstance(type_, TensorType) for type_ in self.block.arg_types), "arguments must be tensors")
+        allowed = ElementwiseOp | PureOp | MaterializeOp | YieldOp
+        require(all(isinstance(op, allowed) for op in self.block.ops), "holds an op that cannot be in a kernel")
+        sweeps = any(isinstance(op, SweepOp) for op in self.block.ops)
+        require(self.length is not None or not sweeps, "needs a length for its reductions and scans")
+        _check_expressions([self.rows, self.length or 1], ())
+
+
+@define
+class FusionOp(FusedOp):
+    name = "prim.fusion"
+    REMOVABLE: ClassVar[bool] = True
+
+    inputs = var_operand_def(TensorType)
+    outputs = var_result_def(TensorType)
+
+    def check(self) -> None:
+        super().check()
+        require(self.operand_types == tuple(self.block.arg_types), "the region must take the operands' types")
+        require(self.result_types == tuple(op.result.type for op in self.stores), "must yield the results' types")
+
+
+Strategy = Literal["flat", "grid", "block", "loop", "split"]
+
+
+@define
+class KernelOp(FusedOp):
+    """An outlined fusion, which `host.launch` runs, and its schedule once it has one.
+
+    A block of the kernel works on a `tile` of [rows, length] positions, with `warps` warps. The strategies:
+
+    - `flat`: no sweep; one axis.
+    - `grid`: no sweep; the positions are cut into rows of `width`, for operands that are transposed or broadcast.
+    - `block`: a whole row fits in the tile.
+    - `loop`: a block walks along its rows.
+    - `split`: a scan with a block for each tile, which looks back at the totals of earlier tiles, `window` at a time.
+    """
+
+    name = "prim.kernel"
+    LABEL: ClassVar[str | None] = "sym_name"
+
+    sym_name: str = setting()
+    strategy: Strategy | None = setting(None)
+    tile: list[int] = setting([1, 1])
+    warps: Literal[1, 2, 4, 8, 16, 32] = setting(4)
+    width: Size = setting(None)
+    window: int = setting(128)
+
+    def check(self) -> None:
+        super().check()
+        powers_of_two = all(size > 0 and size.bit_count() == 1 for size in (*self.tile, self.window))
+        require(len(self.tile) == 2 and powers_of_two, "the tile has two sizes; they and the window are powers of two")
+        require(self.window > 1, "the window must be at least 2")
+        if self.strategy is not None:
+            require((self.strategy in ("flat", "grid")) == (self.length is None), "the strategy does not suit the ops")
+        require((self.strategy == "grid") == (self.width is not None), "the grid strategy, and no other, has a width")
+
+
+PRIM = Dialect(
+    "prim",
+    [ViewOp, PadOp, GatherOp, IotaOp, ReduceOp, ScanOp, MaterializeOp, PrimCallOp, FusionOp, KernelOp, YieldOp],
+    [TensorType, NumberType, LiteralAttr],
+)

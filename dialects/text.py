@@ -1,0 +1,129 @@
+"""Printing, parsing and verifying whole programs."""
+
+import io
+from collections.abc import Callable, Iterator
+
+from xdsl.context import Context
+from xdsl.dialects import builtin, func, scf
+from xdsl.ir import Operation
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.utils.exceptions import DiagnosticException, ParseError, VerifyException
+
+from ..ir.errors import StepwellError
+from ..ir.literals import Ref, leaves
+from ..ir.op import Op, require, source_of
+from ..ir.symbolic import Size, free_symbols, is_size_symbol
+from ..ir.types import TensorType, dtype_of
+from . import aten, host, kernel, prim, scalar
+from .program import kernels_of, main_of, ranges_of
+
+FORMAT_VERSION = 1
+FORMAT_ATTRIBUTE = "stepwell.format"
+DIALECTS = (aten.ATEN, scalar.SCALAR, prim.PRIM, kernel.KERNEL, host.HOST)
+
+
+def make_context() -> Context:
+    context = Context()
+    for dialect in (builtin.Builtin, func.Func, scf.Scf, *DIALECTS):
+        context.load_dialect(dialect)
+    return context
+
+
+def new_module(ops: list[Operation]) -> builtin.ModuleOp:
+    return builtin.ModuleOp(ops, {FORMAT_ATTRIBUTE: builtin.IntegerAttr(FORMAT_VERSION, 32)})
+
+
+def print_module(module: builtin.ModuleOp) -> str:
+    stream = io.StringIO()
+    Printer(stream).print_op(module)
+    return stream.getvalue() + "\n"
+
+
+class _TrackingParser(Parser):
+    """Remembers where each op was written, so that the verifier can point there."""
+
+    def __init__(self, text: str, name: str) -> None:
+        super().__init__(make_context(), text, name)
+        self.text, self.name = text, name
+        self.positions: dict[Operation, int] = {}
+
+    def parse_operation(self) -> Operation:
+        start = self.pos
+        op = super().parse_operation()
+        self.positions[op] = start
+        return op
+
+    def describe(self, position: int) -> str:
+        line = self.text.count("\n", 0, position) + 1
+        return f"{self.name}:{line}:{position - self.text.rfind(chr(10), 0, position)}"
+
+
+def parse_module(text: str, name: str = "<text>") -> builtin.ModuleOp:
+    """Parses and verifies IR text. Text without a format version is taken to be of the current one."""
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n")
+    if not text.strip():
+        raise StepwellError("there is no IR in this file", name)
+    parser = None
+    try:
+        parser = _TrackingParser(text, name)
+        module = parser.parse_module()
+    except ParseError as error:
+        raise StepwellError(error.msg, parser.describe(error.span.start) if parser else name) from None
+    except (DiagnosticException, ValueError) as error:
+        raise StepwellError(str(error).partition("\n")[0], parser.describe(parser.pos) if parser else name) from None
+    version = module.attributes.setdefault(FORMAT_ATTRIBUTE, builtin.IntegerAttr(FORMAT_VERSION, 32))
+    if not isinstance(version, builtin.IntegerAttr) or version.value.data != FORMAT_VERSION:
+        raise StepwellError(f"this Stepwell reads IR format {FORMAT_VERSION}, not {version}; upgrade it", name)
+    verify(module, lambda op: parser.describe(parser.positions.get(op, 0)))
+    return module
+
+
+def verify(module: builtin.ModuleOp, locate: Callable[[Operation], str | None] = source_of) -> None:
+    """Raises a `StepwellError` at the first op that breaks a rule, its own or one of the program as a whole."""
+    op: Operation = module
+    try:
+        for op in module.walk(region_first=True):
+            op.verify(verify_nested_ops=False)
+        declared, kernels = ranges_of(module).declared, kernels_of(module)
+        for op in module.walk():
+            for size in free_symbols(*_sizes_used_by(op)):
+                require(size in declared or not is_size_symbol(size), f"no host.symbol declares the size {size}")
+            if isinstance(op, host.LaunchOp):
+                require(op.kernel in kernels, f"there is no kernel @{op.kernel}")
+                _verify_launch(op, kernels[op.kernel])
+            elif isinstance(op, host.SignatureOp):
+                _verify_signature(op, main_of(module))
+    except DiagnosticException as error:
+        reason = error
+        while isinstance(reason.__cause__, VerifyException):
+            reason = reason.__cause__
+        raise StepwellError(f"{op.name}: {str(reason.args[0]).strip().splitlines()[0]}", locate(op)) from None
+
+
+def _sizes_used_by(op: Operation) -> Iterator[Size]:
+    for value in (*op.results, *(arg for region in op.regions for block in region.blocks for arg in block.args)):
+        if isinstance(value.type, TensorType):
+            yield from value.type.shape + value.type.strides
+    if isinstance(op, Op):
+        yield from leaves(op.settings())
+
+
+def _verify_launch(launch: host.LaunchOp, callee: prim.KernelOp | kernel.FuncOp) -> None:
+    if isinstance(callee, prim.KernelOp):
+        expected = (*callee.block.arg_types, *(store.result.type for store in callee.stores))
+        require(launch.operand_types == expected, "the operands must be the kernel's inputs, then its outputs")
+        return
+    buffers = [kernel.BufferType(dtype_of(buffer)) for buffer in launch.buffers]
+    expected = list(callee.body.block.arg_types)
+    matches = expected[: len(buffers)] == buffers and len(expected) == len(buffers) + len(launch.sizes)
+    require(matches and launch.grid is not None, "needs a grid, and the buffers and sizes that the kernel takes")
+
+
+def _verify_signature(signature: host.SignatureOp, main: func.FuncOp) -> None:
+    def positions(nest: object) -> list[int]:
+        return sorted(leaf.position for leaf in leaves(nest) if isinstance(leaf, Ref))
+
+    arguments = list(range(len(signature.weights), len(main.function_type.inputs)))
+    require(positions(signature.inputs) == arguments, "the inputs must name each argument after the weights once")
+    require(max(positions(signature.outputs), default=-1) < len(main.function_type.outputs), "names a missing result")
