@@ -1,0 +1,182 @@
+"""Calls into PyTorch by name, for the interpreter and for generated launchers. Neither xDSL nor sympy is imported."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import torch_api
+from ..ir.errors import StepwellError
+
+Function = Callable[..., Any]
+
+# A program is data: running one must not read or write files, or reach the process around it.
+_REFUSED_OPS = frozenset(("aten.from_file", "aten.save", "debugprims.load_tensor"))
+_REFUSED_NAMESPACES = frozenset(("prim", "static_runtime"))  # TorchScript's interpreter; `prims` is something else
+_HARMLESS_OPS = frozenset(("prim.device", "prim.dtype", "prim.layout"))
+
+
+def flatten(result: Any) -> list[Any]:
+    """The leaves of what a call returned, without those that are `None`."""
+    if isinstance(result, list | tuple | dict):
+        return [leaf for item in (result.values() if isinstance(result, dict) else result) for leaf in flatten(item)]
+    return [] if result is None else [result]
+
+
+def _cond(predicate: Any, if_true: Function, if_false: Function, operands: Sequence[Any] = ()) -> Any:
+    return (if_true if predicate else if_false)(*operands)
+
+
+def _while_loop(condition: Function, body: Function, carried: Sequence[Any], captured: Sequence[Any] = ()) -> Any:
+    # The results are fresh tensors even if the body never runs.
+    carried = [copy_of(value) if isinstance(value, Tensor) else value for value in carried]
+    while flatten(condition(*carried, *captured))[0]:
+        carried = flatten(body(*carried, *captured))
+    return tuple(carried)
+
+
+def _with_autocast(
+    device: torch.device | str,
+    dtype: torch.dtype | None,
+    enabled: bool,
+    caches: bool | None,
+    body: Function,
+    *args: Any,
+) -> Any:
+    with torch.autocast(torch.device(device).type, dtype, enabled, caches):
+        return body(*args)
+
+
+def _with_grad_mode(enabled: bool, body: Function, *args: Any) -> Any:
+    """Programs are run for inference, so the mode changes nothing."""
+    return body(*args)
+
+
+def tree_scan(combine: Function, inputs: Sequence[Tensor], captured: Sequence[Any] = ()) -> list[Tensor]:
+    """The running combination along dimension 0, with O(n) work in O(log n) calls of `combine(*earlier, *later)`."""
+    length = len(inputs[0])
+    results = [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs]
+    if length < 2:
+        return results
+    pairs = combine(*(tensor[:-1:2] for tensor in inputs), *(tensor[1::2] for tensor in inputs), *captured)
+    pairs = [pair.expand_as(tensor[1::2]) for pair, tensor in zip(flatten(pairs), inputs)]
+    at_odd = tree_scan(combine, pairs, captured)
+    for result, values in zip(results, at_odd):
+        result[1::2] = values
+    if length > 2:
+        earlier = [values[: (length - 1) // 2] for values in at_odd]
+        for result, values in zip(results, flatten(combine(*earlier, *(tensor[2::2] for tensor in inputs), *captured))):
+            result[2::2] = values
+    return results
+
+
+# PyTorch's own versions of these trace their bodies again, or insist on a GPU.
+_HIGHER_ORDER: dict[str, Function] = {
+    "cond": _cond,
+    "while_loop": _while_loop,
+    "wrap_with_autocast": _with_autocast,
+    "wrap_with_set_grad_enabled": _with_grad_mode,
+    "associative_scan": tree_scan,
+}
+
+
+def _operator(namespace: str, name: str) -> Function | None:
+    name, _, overload = name.partition(".")
+    qualified = f"{namespace}.{name}"
+    if qualified in _REFUSED_OPS or (namespace in _REFUSED_NAMESPACES and qualified not in _HARMLESS_OPS):
+        raise StepwellError(f"refusing to run {qualified}: a program may not reach files or the process around it")
+    packet: Any = getattr(getattr(torch.ops, namespace, None), name, None)
+    if not hasattr(packet, "overloads"):
+        return None
+    if not overload:
+        return packet
+    return getattr(packet, overload) if overload in packet.overloads() else None
+
+
+@cache
+def resolve(callee: str) -> Function:
+    """The function behind a name such as `aten.add.Tensor`, `number.mul` or `higher_order.cond`."""
+    namespace, _, name = callee.partition(".")
+    if namespace == "number":
+        function = torch_api.NUMBER_FUNCTIONS.get(name)
+    elif namespace == "higher_order":
+        function = _HIGHER_ORDER.get(name) or torch_api.higher_order_op(name)
+    else:
+        function = _operator(namespace, name)
+    if function is None:
+        advice = "" if namespace in ("aten", "number", "higher_order") else "; import the library that defines it first"
+        raise StepwellError(f"PyTorch {torch.__version__} has no op {callee}{advice}")
+    return function
+
+
+def _failure(callee: str, error: Exception) -> StepwellError:
+    reason = str(error).strip().partition("\n")[0] or type(error).__name__
+    return StepwellError(f"{callee} failed: {reason}")
+
+
+def call(callee: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The leaves of the result, without those that are `None`."""
+    try:
+        return flatten(resolve(callee)(*args, **kwargs))
+    except torch.OutOfMemoryError:
+        raise  # callers catch this one by its class
+    except (RuntimeError, ValueError, TypeError, LookupError, ArithmeticError, AssertionError) as error:
+        raise _failure(callee, error) from error
+
+
+def _may_overlap(tensor: Tensor) -> bool:
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += stride * (size - 1)
+    return False
+
+
+def copy_of(tensor: Tensor) -> Tensor:
+    """A private copy, with the same strides unless they make elements share memory."""
+    if tensor.layout is not torch.strided or tensor.numel() == 0 or _may_overlap(tensor):
+        return tensor.clone()
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+
+
+def write_through(callee: str, args: Sequence[Any], kwargs: Mapping[str, Any], which: int, value: Tensor) -> Tensor:
+    """A copy of `args[0]` in which `value` has overwritten the view that is the callee's result number `which`."""
+    source = args[0]
+    if callee.startswith("aten.as_strided"):  # it addresses the storage, not the tensor
+        storage = source.new_empty(0).set_(source.untyped_storage().clone())
+        base = storage.as_strided(source.shape, source.stride(), source.storage_offset())
+    else:
+        base = copy_of(source)
+    view = call(callee, [base, *args[1:]], kwargs)[which]
+    if view.numel() and view.untyped_storage().data_ptr() != base.untyped_storage().data_ptr():
+        raise StepwellError(f"cannot write through {callee}: with these strides it makes a copy, not a view")
+    call("aten.copy_.default", [view, value], {})
+    return base
+
+
+def fill(target: Tensor, source: Tensor) -> Tensor:
+    """`target.copy_(source)`, also for a target that repeats its elements, given a source that repeats them alike."""
+    if 0 not in target.stride():
+        return target.copy_(source)
+    once = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in target.stride())
+    target[once].copy_(source[once])
+    return target
+
+
+def conform(tensor: Tensor, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """The tensor if it has this layout, and otherwise a copy that has.
+
+    Types record the strides that eager gave when the program was traced, and another device's ops may give others.
+    """
+    if tensor.shape != tuple(shape):
+        raise StepwellError(f"expected a tensor of shape {list(shape)}, but PyTorch gave {list(tensor.shape)}")
+    if tensor.layout is not torch.strided:
+        return tensor
+    if tensor.dtype is dtype and not tensor.is_conj() and not tensor.is_neg():
+        actual = tensor.stride()
+        if actual == strides or 0 in shape or all(size == 1 or a == b for size, a, b in zip(shape, actual, strides)):
+            return tensor
+    return fill(torch.empty_strided(shape, strides, dtype=dtype, device=tensor.device), tensor)
