@@ -30,11 +30,12 @@ def _cond(predicate: Any, if_true: Function, if_false: Function, operands: Seque
 
 
 def _while_loop(condition: Function, body: Function, carried: Sequence[Any], captured: Sequence[Any] = ()) -> Any:
-    # The results are fresh tensors even if the body never runs.
-    carried = [copy_of(value) if isinstance(value, Tensor) else value for value in carried]
-    while flatten(condition(*carried, *captured))[0]:
+    if not flatten(condition(*carried, *captured))[0]:
+        return tuple(copy_of(value) if isinstance(value, Tensor) else value for value in carried)  # never aliases
+    while True:
         carried = flatten(body(*carried, *captured))
-    return tuple(carried)
+        if not flatten(condition(*carried, *captured))[0]:
+            return tuple(carried)
 
 
 def _with_autocast(
@@ -142,6 +143,12 @@ def copy_of(tensor: Tensor) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
 
 
+def shares_memory(left: Any, right: Any) -> bool:
+    """Whether both are tensors over one storage."""
+    strided = all(isinstance(value, Tensor) and value.layout is torch.strided for value in (left, right))
+    return strided and left.untyped_storage() is right.untyped_storage()
+
+
 def write_through(callee: str, args: Sequence[Any], kwargs: Mapping[str, Any], which: int, value: Tensor) -> Tensor:
     """A copy of `args[0]` in which `value` has overwritten the view that is the callee's result number `which`."""
     source = args[0]
@@ -151,7 +158,7 @@ def write_through(callee: str, args: Sequence[Any], kwargs: Mapping[str, Any], w
     else:
         base = copy_of(source)
     view = call(callee, [base, *args[1:]], kwargs)[which]
-    if view.numel() and view.untyped_storage().data_ptr() != base.untyped_storage().data_ptr():
+    if view.numel() and not shares_memory(view, base):
         raise StepwellError(f"cannot write through {callee}: with these strides it makes a copy, not a view")
     call("aten.copy_.default", [view, value], {})
     return base

@@ -1,0 +1,67 @@
+"""The pure ops on whole tensors. Constants and broadcasts stay strided views, which cost neither memory nor work."""
+
+from torch import Tensor
+
+from ...dialects import prim, scalar
+from ...ir.errors import StepwellError
+from ...ir.types import TensorType, dtype_of
+from . import indexing
+from .arithmetic import Combine, function_of
+from .frame import Frame, runs
+from .memory import torch_dtype, without_repeats
+
+
+@runs(scalar.ElementwiseOp)
+def _elementwise(frame: Frame, op: scalar.ElementwiseOp, *operands: Tensor) -> list[Tensor]:
+    if not isinstance(op.result.type, TensorType):
+        raise StepwellError(f"outside a kernel or a combine region, {op.name} works on tensors")
+    result = function_of(op, frame.device_of(op.result))(*map(without_repeats, operands))
+    return [result.expand(frame.shape_of(op.result))]
+
+
+@runs(prim.ViewOp)
+def _view(frame: Frame, op: prim.ViewOp, source: Tensor) -> list[Tensor]:
+    return [indexing.view(frame, source, op.index, frame.shape_of(op.result))]
+
+
+@runs(prim.PadOp)
+def _pad(frame: Frame, op: prim.PadOp, source: Tensor, filler: Tensor) -> list[Tensor]:
+    return [indexing.pad(frame, source, op.index, filler)]
+
+
+@runs(prim.GatherOp)
+def _gather(frame: Frame, op: prim.GatherOp, source: Tensor, *indices: Tensor) -> list[Tensor]:
+    shape = frame.shape_of(op.result)
+    return [indexing.read_at(source, indexing.positions_of(frame, op.index, shape, source.device, indices), shape)]
+
+
+@runs(prim.IotaOp)
+def _iota(frame: Frame, op: prim.IotaOp) -> list[Tensor]:
+    shape = frame.shape_of(op.result)
+    (values,) = indexing.positions_of(frame, [op.expression], shape, frame.device_of(op.result))
+    return [values.to(torch_dtype(dtype_of(op.result))).expand(shape)]
+
+
+@runs(prim.ReduceOp)
+def _reduce(frame: Frame, op: prim.ReduceOp, *inputs: Tensor) -> list[Tensor]:
+    if inputs[0].numel() == 0:
+        shape = frame.shape_of(op.results[0])
+        return [x.new_full((), identity).expand(shape) for x, identity in zip(inputs, op.identity)]
+    kept = [dim for dim in range(inputs[0].dim()) if dim not in op.dims]
+    rows = [x.permute(*kept, *op.dims).flatten(len(kept)) for x in inputs]
+    return Combine(op.combine.block, inputs[0].device).reduce(rows)
+
+
+@runs(prim.ScanOp)
+def _scan(frame: Frame, op: prim.ScanOp, *inputs: Tensor) -> list[Tensor]:
+    return Combine(op.combine.block, inputs[0].device).scan(inputs, op.dim, op.reverse)
+
+
+@runs(prim.MaterializeOp)
+def _materialize(frame: Frame, op: prim.MaterializeOp, source: Tensor) -> list[Tensor]:
+    return [frame.store(op.result, source)]
+
+
+@runs(prim.FusionOp)
+def _fusion(frame: Frame, op: prim.FusionOp, *inputs: Tensor) -> list[Tensor]:
+    return frame.run_isolated(op.block, inputs)
