@@ -74,7 +74,7 @@ def _linear_form(index: Index, shape: Shape, source_shape: Shape, source_strides
 
 def _strided_view(source: Tensor, shape: Shape, strides: Shape, start: int) -> Tensor:
     flipped = [dim for dim, stride in enumerate(strides) if stride < 0]  # torch has no negative strides
-    start += source.storage_offset() + sum(strides[dim] * (shape[dim] - 1) for dim in flipped)
+    start += int(source.storage_offset()) + sum(strides[dim] * (shape[dim] - 1) for dim in flipped)
     result = source.as_strided(shape, [abs(stride) for stride in strides], start)
     return result.flip(flipped) if flipped else result
 
