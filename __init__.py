@@ -4,13 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .compiler import compile, import_program, load, run_passes
+    from .compiler import compile, import_program, run_passes
     from .ir.errors import StepwellError
+    from .runtime.artifact import load
 
 __all__ = ["StepwellError", "compile", "import_program", "load", "run_passes"]
 
 # Imported on first use, since torch and xDSL take seconds to load and not every use needs them.
-_HOMES = dict.fromkeys(__all__, ".compiler") | {"StepwellError": ".ir.errors"}
+_HOMES = dict.fromkeys(__all__, ".compiler") | {"StepwellError": ".ir.errors", "load": ".runtime.artifact"}
 
 
 def __getattr__(name: str) -> Any:

@@ -46,12 +46,60 @@ def guard_code(exported: torch.export.ExportedProgram) -> list[str]:
     return list(getattr(exported, "_guards_code", ()))
 
 
+def size_range(value: Any, symbol: Any) -> Any:
+    """The `.lower` and `.upper` bounds of a symbol that occurs in the `SymInt` `value`, or None."""
+    return value.node.shape_env.var_to_range.get(symbol)
+
+
+def size_guards(value: Any) -> list[Any]:
+    """The conditions, as sympy expressions, that were assumed in the trace that the `SymInt` `value` belongs to."""
+    shape_env = value.node.shape_env
+    return [shape_env.replace(guard.expr) for guard in shape_env.guards]
+
+
+def graph_call_specs(graph: torch.fx.Graph) -> tuple[Any, Any] | None:
+    """How the inputs and outputs of a graph nest, if its module flattens them on the way in and out."""
+    info = getattr(graph._codegen, "pytree_info", None)
+    return None if info is None else (info.in_spec, info.out_spec)
+
+
+def load_exported_programs(path: str, edit_spec: Callable[[str], str]) -> dict[str, torch.export.ExportedProgram]:
+    """The programs in a `.pt2`, without the native code that it may also hold.
+
+    Each serialised `TreeSpec` passes through `edit_spec`. Sample inputs that cannot be unpickled are left out.
+    """
+    from unittest.mock import patch
+
+    from torch._export.serde import serialize
+    from torch.export.pt2_archive import _package
+
+    unpickle = serialize.deserialize_torch_artifact
+
+    def unpickle_if_possible(artifact: Any) -> Any:
+        try:
+            return unpickle(artifact)
+        except (ImportError, AttributeError):  # it names a class that this process lacks
+            return {}
+
+    with (
+        patch.object(serialize, "treespec_loads", lambda text: pytree.treespec_loads(edit_spec(text))),
+        patch.object(serialize, "deserialize_torch_artifact", unpickle_if_possible),
+        _package.PT2ArchiveReader(path) as reader,
+    ):
+        return _package._load_exported_programs(reader, reader.get_file_names(), None)
+
+
 def current_stream(device_index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device_index)
 
 
 def current_device() -> int:
     return torch._C._cuda_getDevice()
+
+
+def overrides_dispatch(tensor: torch.Tensor) -> bool:
+    """Whether a tensor's class runs ops its own way, so that its memory need not hold its values."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def higher_order_op(name: str) -> Callable[..., Any] | None:

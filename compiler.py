@@ -1,0 +1,248 @@
+"""The driver: program -> pipeline -> executable."""
+
+import dataclasses
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from os import PathLike
+from typing import Any, Literal
+
+import torch
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from . import torch_api
+from .dialects import host, kernel, prim
+from .dialects.aten import AtenCallOp
+from .dialects.calls import CallOp
+from .dialects.program import DEFAULT_PROCESSORS, kernels_of, main_of, signature_of, top_level
+from .dialects.text import make_context
+from .ir.builder import erase
+from .ir.errors import StepwellError
+from .ir.op import source_of
+from .ir.passes import AfterPass, Pipeline, resolve_pipeline, run_pipeline
+from .ir.remarks import collect_remarks, remark
+from .ir.types import TensorType
+from .lowering.importer import Program, read_program
+from .lowering.launcher import emit_host
+from .lowering.pipeline import PASSES, complete, default_pipeline
+from .lowering.triton.emitter import emit_kernel
+from .runtime.executable import Compiled, Engine, Executable, usable_device
+from .runtime.levels import Level
+from .runtime.memory import move_tensors
+from .runtime.report import Kernel, Report
+
+Backend = Literal["auto", "triton", "cutedsl"]
+Numerics = Literal["fused", "eager"]
+
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "backend": ("auto", "triton", "cutedsl"),
+    "engine": ("auto", "gpu", "prim", "kernel"),
+    "numerics": ("fused", "eager"),
+    **dict.fromkeys(("autotune", "deterministic", "strict"), (False, True)),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options of `compile`."""
+
+    backend: Backend = "auto"
+    engine: Engine | Literal["auto"] = "auto"
+    pipeline: Pipeline | None = None
+    autotune: bool = False
+    deterministic: bool = False
+    numerics: Numerics = "fused"
+    strict: bool = False
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise StepwellError(f"unknown {name} {value!r}; choose from {', '.join(map(repr, choices))}")
+
+    def passes(self) -> list[ModulePass]:
+        if self.pipeline is not None:
+            return complete(resolve_pipeline(self.pipeline, PASSES))
+        deterministic = self.deterministic or torch.are_deterministic_algorithms_enabled()
+        return resolve_pipeline(default_pipeline(self.numerics, deterministic), PASSES)
+
+
+def compile(
+    program: Any,
+    example_inputs: Any = None,
+    *,
+    dynamic_shapes: Any = None,
+    backend: Backend = "auto",
+    engine: Engine | Literal["auto"] = "auto",
+    pipeline: Pipeline | None = None,
+    autotune: bool = False,
+    deterministic: bool = False,
+    numerics: Numerics = "fused",
+    strict: bool = False,
+) -> Executable:
+    """Compiles a program to a function that gives the same results, and makes the same changes to its inputs.
+
+    Args:
+        program: An `ExportedProgram`, an FX graph, a module or function, an xDSL module, or a `.pt2` or `.mlir` path.
+        example_inputs: What to trace a module or function with. The program's weights are moved to their device.
+        dynamic_shapes: The sizes that may vary, as `torch.export.export` takes them.
+        backend: The language that kernels are written in.
+        engine: "gpu" launches kernels, "prim" and "kernel" interpret that level, and "auto" goes by the inputs' device.
+        pipeline: Passes to run in place of the default ones. Those that it lacks to reach kernels are added.
+        autotune: Whether to choose schedules by measuring them.
+        deterministic: Whether every op must give the same bits on every run.
+        numerics: "fused" keeps f32 between fused 16-bit ops, and "eager" rounds after each.
+        strict: Whether an op that has no lowering is an error, rather than left to eager PyTorch.
+    """
+    options = Options(backend, engine, pipeline, autotune, deterministic, numerics, strict)
+    start = time.perf_counter()
+    imported = read_program(program, example_inputs, dynamic_shapes)
+    import_seconds = time.perf_counter() - start
+    device = None if example_inputs is None else _device_of_examples(imported)
+    executable = compile_program(imported, options, device=device, owns_weights=isinstance(program, str | PathLike))
+    executable.report.timings = {"import": import_seconds} | executable.report.timings
+    return executable
+
+
+def import_program(program: Any, example_inputs: Any = None, *, dynamic_shapes: Any = None) -> ModuleOp:
+    """The IR of a program, before any pass."""
+    return read_program(program, example_inputs, dynamic_shapes).module
+
+
+def run_passes(module: ModuleOp, pipeline: Pipeline) -> ModuleOp:
+    """Runs passes, given as a string or as objects, on `module` in place, and returns it."""
+    if not isinstance(module, ModuleOp):
+        raise StepwellError(f"passes run on a module from import_program, not on a {type(module).__name__}")
+    run_pipeline(module, resolve_pipeline(pipeline, PASSES), make_context())
+    return module
+
+
+def compile_program(
+    program: Program,
+    options: Options,
+    *,
+    device: torch.device | str | None = None,
+    after_pass: AfterPass | None = None,
+    owns_weights: bool = False,
+) -> Executable:
+    """Lowers a copy of the program's module. With `owns_weights`, the weights follow the inputs from device to device."""
+    passes = options.passes()
+    if device is not None:
+        device = usable_device(device)
+        program = to_device(program, device)
+    report = Report([], [], [], {})
+    module = program.module.clone()
+    aten = Level(module.clone()) if _is_as_imported(module) else None
+    _set_target(module, device or _device_of_examples(program))
+
+    with collect_remarks(report.remarks):
+        tensor_level = _lower(module, passes, report, after_pass)
+        report.fallbacks = _fallbacks(module, options.strict)
+        with _timed(report, "emit"):
+            kernels = _emit_kernels(module)
+            host_source = emit_host(module)
+        _remark_on_options(options)
+    report.kernels = list(kernels.values())
+    return Executable(
+        Compiled(host_source, kernels, Level(module), tensor_level, aten),
+        report,
+        program.weights,
+        owns_weights=owns_weights,
+        engine=options.engine,
+        device=device,
+        example_inputs=program.example_inputs,
+        rebuild_outputs=program.rebuild_outputs,
+    )
+
+
+def to_device(program: Program, device: torch.device | str) -> Program:
+    """The program with its weights and example inputs on `device`, but for those whose types name their own."""
+    device = usable_device(device)
+    types = dict(zip(signature_of(program.module).weights, main_of(program.module).body.block.arg_types))
+    weights = {name: tensor for name, tensor in program.weights.items() if not getattr(types.get(name), "device", None)}
+    moved = move_tensors({id(tensor): tensor for tensor in _roaming_examples(program)}, device)
+    examples = torch_api.tree_map_only(
+        torch.Tensor, lambda tensor: moved.get(id(tensor), tensor), program.example_inputs
+    )
+    return dataclasses.replace(
+        program, weights=program.weights | move_tensors(weights, device), example_inputs=examples
+    )
+
+
+def _roaming_examples(program: Program) -> list[torch.Tensor]:
+    """The example inputs that lie on the program's own device, whichever that is."""
+    tensors = [leaf for leaf in torch_api.tree_leaves(program.example_inputs) if isinstance(leaf, torch.Tensor)]
+    types = main_of(program.module).body.block.arg_types[len(signature_of(program.module).weights) :]
+    named = {type_.device for type_ in types if isinstance(type_, TensorType)}
+    return [tensor for tensor in tensors if not named & {tensor.device.type, str(tensor.device)}]
+
+
+def _device_of_examples(program: Program) -> torch.device | None:
+    return next((tensor.device for tensor in _roaming_examples(program) if not tensor.is_meta), None)
+
+
+def _is_as_imported(module: ModuleOp) -> bool:
+    ops = main_of(module).body.block.ops
+    return all(op.dialect_name() in ("aten", "func") or isinstance(op, host.GuardOp) for op in ops)
+
+
+def _set_target(module: ModuleOp, device: torch.device | None) -> None:
+    """With no GPU to ask, a target in the text stands, so that a dump continues to the same kernels."""
+    targets = top_level(module, host.TargetOp)
+    if device is not None and device.type == "cuda":
+        processors = torch.cuda.get_device_properties(device).multi_processor_count
+    else:
+        processors = targets[0].processors if targets else DEFAULT_PROCESSORS
+    for target in targets:
+        erase(target)
+    first = module.ops.first
+    assert first is not None
+    module.body.block.insert_op_before(host.TargetOp.make(processors=processors), first)
+
+
+def _lower(module: ModuleOp, passes: list[ModulePass], report: Report, after_pass: AfterPass | None) -> Level | None:
+    """Runs the passes, and returns the module as it was before `outline`, unless it held built kernels by then."""
+    context = make_context()
+    cut = next((position for position, step in enumerate(passes) if step.name == "outline"), 0)
+    report.timings |= run_pipeline(module, passes[:cut], context, after_pass)
+    tensor_level = None if top_level(module, kernel.FuncOp) else Level(module.clone())
+    for name, seconds in run_pipeline(module, passes[cut:], context, after_pass).items():
+        report.timings[name] = report.timings.get(name, 0.0) + seconds
+    return tensor_level
+
+
+def _fallbacks(module: ModuleOp, strict: bool) -> list[str]:
+    calls: list[CallOp] = [
+        op
+        for op in main_of(module).walk()
+        if isinstance(op, AtenCallOp) or (isinstance(op, prim.PrimCallOp) and not op.library)
+    ]
+    if strict and calls:
+        raise StepwellError(
+            f"{calls[0].callee} has no lowering, and strict=True forbids a fallback", source_of(calls[0])
+        )
+    return list(dict.fromkeys(op.callee for op in calls))
+
+
+def _emit_kernels(module: ModuleOp) -> dict[str, Kernel]:
+    kernels = {}
+    for name, op in kernels_of(module).items():
+        if not isinstance(op, kernel.FuncOp):
+            raise StepwellError(f"the pipeline ended before it tiled the kernel @{name}", source_of(op))
+        kernels[name] = Kernel(**emit_kernel(op))
+    return kernels
+
+
+def _remark_on_options(options: Options) -> None:
+    if options.backend == "cutedsl":
+        remark("emit", "there is no CuteDSL back end yet, so all kernels go to Triton")
+    if options.autotune:
+        remark("schedule", "there is no autotuner yet, so schedules are chosen by heuristics")
+
+
+@contextmanager
+def _timed(report: Report, step: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    report.timings[step] = time.perf_counter() - start

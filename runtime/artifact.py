@@ -1,0 +1,185 @@
+"""Saved programs. Loading one and launching its kernels needs neither xDSL nor the passes.
+
+    manifest.json         the format, the report, how to launch each kernel, and a checksum of each file
+    host.py               guards and the launcher
+    kernels/              each kernel's source, and its cubin for each architecture built
+    program.mlir          the final IR, for the interpreter
+    imported.mlir         the program as imported, for inputs whose layout the kernels cannot serve
+    weights.safetensors
+    inputs.safetensors    example inputs, if there are any
+
+An artifact is code, and loading it runs that code. The checksums find damage, not tampering.
+"""
+
+import json
+import os
+import shutil
+import uuid
+import zlib
+from dataclasses import asdict
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..ir.errors import StepwellError
+from ..ir.remarks import Remark
+from .build import Binary
+from .executable import Compiled, Executable
+from .levels import Level
+from .report import Kernel, Report
+from .tensor_files import load_tensors, save_tensors
+
+KIND = "stepwell-artifact"
+FORMAT_VERSION = 1
+
+
+def is_artifact(path: str | PathLike[str]) -> bool:
+    """Whether `path` is a folder that `save` wrote, even if its manifest has since been cut short."""
+    try:
+        with (Path(path) / "manifest.json").open("rb") as manifest:
+            return f'"kind": "{KIND}"'.encode() in manifest.read(4096)
+    except OSError:
+        return False
+
+
+def save(executable: Executable, path: str | PathLike[str]) -> None:
+    """Writes the folder beside its place and then renames it, so that a failure leaves what was there."""
+    folder = Path(path).resolve()
+    draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}") if folder.name else folder
+    replaced = draft.parent / f"{draft.name}.old"
+    try:
+        if folder.exists() and not is_artifact(folder) and (not folder.is_dir() or any(folder.iterdir())):
+            raise StepwellError("this exists and is not a Stepwell artifact, so it is left alone", str(path))
+        (draft / "kernels").mkdir(parents=True)
+        try:
+            _write(executable, draft)
+            if folder.exists():
+                folder.rename(replaced)
+            draft.rename(folder)
+        finally:
+            if replaced.exists() and not folder.exists():
+                replaced.rename(folder)
+            shutil.rmtree(draft, ignore_errors=True)
+            shutil.rmtree(replaced, ignore_errors=True)
+    except OSError as error:
+        raise StepwellError(f"cannot write the artifact: {error.strerror}", os.fspath(path)) from None
+
+
+def _write(executable: Executable, folder: Path) -> None:
+    compiled, report, weights = executable.compiled, executable.report, executable.weights
+    (folder / "host.py").write_bytes(compiled.host_source.encode())
+    (folder / "program.mlir").write_bytes(compiled.final.text.encode())
+    if compiled.aten is not None:
+        (folder / "imported.mlir").write_bytes(compiled.aten.text.encode())
+    # A file keeps ties, but no other sharing of memory, and a program that writes to its weights would notice.
+    executable.check_no_overlap(weights.tensors, [at for at in executable.host.WRITTEN if at < len(weights.tensors)])
+    save_tensors(dict(zip(weights.names, weights.tensors)), folder / "weights.safetensors")
+
+    contents = {
+        "kernels": [_write_kernel(compiled, position, folder) for position in range(len(compiled.kernels))],
+        "architectures": list(compiled.binaries),
+        "example_numbers": _write_examples(executable, folder),
+        "fallbacks": report.fallbacks,
+        "remarks": [asdict(remark) for remark in report.remarks],
+        "timings": report.timings,
+    }
+    files = sorted(file for file in folder.rglob("*") if file.is_file())
+    contents["files"] = {file.relative_to(folder).as_posix(): _file_checksum(file) for file in files}
+    manifest = {"kind": KIND, "format": FORMAT_VERSION, "checksum": _checksum(contents), "contents": contents}
+    (folder / "manifest.json").write_text(json.dumps(manifest, indent=1) + "\n")
+
+
+def _write_kernel(compiled: Compiled, position: int, folder: Path) -> dict[str, Any]:
+    launched_as, kernel = list(compiled.kernels.items())[position]
+    stem = f"kernels/{position:02}_{kernel.name[:100]}"
+    settings = asdict(kernel)
+    (folder / f"{stem}.py").write_bytes(settings.pop("source").encode())
+    for arch, binaries in compiled.binaries.items():
+        (folder / f"{stem}.sm_{arch}.cubin").write_bytes(binaries[position].cubin)
+    launches = {str(arch): binaries[position].launch_settings() for arch, binaries in compiled.binaries.items()}
+    return {"launched_as": launched_as, "stem": stem, "settings": settings, "launches": launches}
+
+
+def _write_examples(executable: Executable, folder: Path) -> dict[str, Any] | None:
+    """Writes the tensors among the example inputs and returns the rest, both by position among `@main`'s arguments."""
+    if executable.example_inputs is None:
+        return None
+    _, inputs, _ = executable.host.check_inputs(*executable.example_inputs, executable.device)
+    values = {str(position): value for position, value in enumerate(inputs, len(executable.weights.names))}
+    tensors = {key: value for key, value in values.items() if isinstance(value, torch.Tensor)}
+    save_tensors(tensors, folder / "inputs.safetensors")
+    return {key: value for key, value in values.items() if key not in tensors}
+
+
+def _checksum(contents: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(contents).encode())
+
+
+def _file_checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 22):
+            checksum = zlib.crc32(chunk, checksum)
+    return checksum
+
+
+def load(path: str | PathLike[str]) -> Executable:
+    """Reads what `Executable.save` wrote. Kernels are built from their source for a GPU that has no cubins there."""
+    folder = Path(path)
+    contents = _read_manifest(folder)
+
+    def text(name: str) -> str:
+        return (folder / name).read_bytes().decode()
+
+    def level(name: str) -> Level:
+        return Level(text(name), str(folder / name))
+
+    def binary(record: dict[str, Any], arch: int) -> Binary:
+        return Binary((folder / f"{record['stem']}.sm_{arch}.cubin").read_bytes(), **record["launches"][str(arch)])
+
+    records = contents["kernels"]
+    kernels = {item["launched_as"]: Kernel(source=text(f"{item['stem']}.py"), **item["settings"]) for item in records}
+    binaries = {arch: [binary(record, arch) for record in records] for arch in contents["architectures"]}
+    aten = level("imported.mlir") if "imported.mlir" in contents["files"] else None
+    compiled = Compiled(text("host.py"), kernels, level("program.mlir"), None, aten, binaries)
+    remarks = [Remark(**remark) for remark in contents["remarks"]]
+    report = Report(list(kernels.values()), contents["fallbacks"], remarks, contents["timings"])
+    executable = Executable(compiled, report, load_tensors(folder / "weights.safetensors"), owns_weights=True)
+    if contents["example_numbers"] is not None:
+        values = contents["example_numbers"] | load_tensors(folder / "inputs.safetensors")
+        inputs = [values[key] for key in sorted(values, key=int)]
+        executable.example_inputs = executable.host.nest_inputs(torch.device("cpu"), *inputs)
+    return executable
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    """The manifest's contents, once it and every file that it lists have been found whole."""
+
+    def damaged(reason: str) -> StepwellError:
+        return StepwellError(f"the artifact is damaged: {reason}; compile the program again", str(folder))
+
+    if not (folder / "manifest.json").is_file():
+        reason = "this is not a Stepwell artifact: it has no manifest.json"
+        raise StepwellError(reason if folder.exists() else "there is no such folder", str(folder))
+    try:
+        manifest = json.loads((folder / "manifest.json").read_bytes())
+    except (OSError, ValueError):
+        raise damaged("manifest.json cannot be read") from None
+    if not isinstance(manifest, dict) or manifest.get("kind") != KIND:
+        raise StepwellError("this is not a Stepwell artifact: its manifest.json is of another kind", str(folder))
+    if (version := manifest.get("format")) != FORMAT_VERSION:
+        raise StepwellError(
+            f"this Stepwell reads artifact format {FORMAT_VERSION}, not {version}; compile the program again",
+            str(folder),
+        )
+    if "contents" not in manifest or manifest.get("checksum") != _checksum(manifest["contents"]):
+        raise damaged("manifest.json has changed")
+    for name, checksum in manifest["contents"]["files"].items():
+        try:
+            if _file_checksum(folder / name) != checksum:
+                raise damaged(f"{name} has changed")
+        except OSError:
+            raise damaged(f"{name} is missing or cannot be read") from None
+    return manifest["contents"]

@@ -1,0 +1,126 @@
+"""Kernel source to cubin, through the disk cache. None of it needs a GPU, and a cache hit does not import Triton."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import import_module, metadata
+from pathlib import Path
+from typing import Any
+
+from ..ir.errors import StepwellError
+from .cache import cache_folder, write_entry
+from .report import Kernel
+
+ALIGNMENT = 16  # bytes; what a kernel assumes of its pointers, so that it can use vector loads
+WARP_SIZE = 32
+# LLVM ends the process at an architecture that it does not know.
+ARCHITECTURES = (70, 75, 80, 86, 87, 89, 90, 100, 101, 103, 110, 120, 121)
+
+_FIXED_OPTIONS = {"enable_reflect_ftz": False}  # eager keeps denormals in its math functions
+_ENTRY_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Binary:
+    """A cubin, and what it takes to launch it."""
+
+    cubin: bytes = field(repr=False)
+    entry: str
+    parameters: int  # the kernel's own, then the scratch pointers that Triton appends
+    threads: int
+    shared_bytes: int
+
+    def launch_settings(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "cubin"}
+
+
+def check_architecture(arch: object) -> None:
+    if type(arch) is not int or arch not in ARCHITECTURES:
+        raise StepwellError(f"unknown GPU architecture {arch!r}; choose from {', '.join(map(str, ARCHITECTURES))}")
+
+
+def build_all(kernels: Sequence[Kernel], arch: int) -> list[Binary]:
+    """Builds each distinct kernel once. Threads suffice, because LLVM and ptxas run without the GIL."""
+    folders = [_entry_folder(kernel, arch, ()) for kernel in kernels]
+    binaries = {folder: binary for folder in set(folders) if (binary := _read_entry(folder))}
+    missing = {folder: kernel for folder, kernel in zip(folders, kernels) if folder not in binaries}
+    if missing:
+        import_module("triton")  # not from several threads at once
+        with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1)) as pool:
+            binaries.update(zip(missing, pool.map(lambda kernel: build(kernel, arch), missing.values())))
+    return [binaries[folder] for folder in folders]
+
+
+def build(kernel: Kernel, arch: int, unaligned: tuple[int, ...] = ()) -> Binary:
+    """`unaligned` lists the pointer parameters of which no alignment may be assumed."""
+    folder = _entry_folder(kernel, arch, unaligned)
+    if binary := _read_entry(folder):
+        return binary
+    write_entry(folder / "kernel.py", kernel.source.encode())  # Triton reads a function's source from its file
+    binary = _compile(kernel, folder / "kernel.py", arch, unaligned)
+    write_entry(folder / "kernel.cubin", binary.cubin)
+    record = {"launch": binary.launch_settings(), "checksum": _checksum(binary)}
+    write_entry(folder / "kernel.json", json.dumps(record).encode())
+    return binary
+
+
+@cache
+def _triton_version() -> str:
+    try:
+        return metadata.version("triton")
+    except metadata.PackageNotFoundError:  # nightly builds of PyTorch install it under another name
+        return import_module("triton").__version__
+
+
+def _entry_folder(kernel: Kernel, arch: int, unaligned: tuple[int, ...]) -> Path:
+    options = sorted((kernel.options | _FIXED_OPTIONS).items())
+    key = (_ENTRY_FORMAT, kernel.name, kernel.source, kernel.signature, options, arch, unaligned, _triton_version())
+    return cache_folder() / "kernels" / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
+
+
+def _checksum(binary: Binary) -> str:
+    return hashlib.sha256(binary.cubin + json.dumps(binary.launch_settings()).encode()).hexdigest()
+
+
+def _read_entry(folder: Path) -> Binary | None:
+    """The binary in a cache entry, or None if that is missing or damaged."""
+    try:
+        record = json.loads((folder / "kernel.json").read_bytes())
+        binary = Binary((folder / "kernel.cubin").read_bytes(), **record["launch"])
+        return binary if _checksum(binary) == record["checksum"] else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _compile(kernel: Kernel, path: Path, arch: int, unaligned: tuple[int, ...]) -> Binary:
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    promises = {
+        (position,): [["tt.divisibility", ALIGNMENT]]
+        for position, type_ in enumerate(kernel.signature.values())
+        if type_.startswith("*") and position not in unaligned
+    }
+    namespace: dict[str, Any] = {"__name__": "stepwell_kernel"}
+    try:
+        exec(compile(kernel.source, path, "exec"), namespace)
+        source = ASTSource(namespace[kernel.name], kernel.signature, attrs=promises)
+        target = GPUTarget("cuda", arch, WARP_SIZE)
+        compiled: Any = triton.compile(source, target=target, options=kernel.options | _FIXED_OPTIONS)
+    except Exception as error:
+        reason = str(error).strip().rpartition("\n")[2] or type(error).__name__
+        raise StepwellError(f"Triton cannot build {kernel.name} for sm_{arch}: {reason}", str(path)) from error
+
+    facts = compiled.metadata
+    if facts.global_scratch_size or facts.profile_scratch_size:
+        raise StepwellError(f"{kernel.name} needs Triton's scratch memory, which Stepwell does not provide", str(path))
+    entry = re.search(r"\.entry\s+[\w$]+\s*\(([^)]*)\)", compiled.asm["ptx"])
+    assert entry is not None, "the PTX has no entry point"
+    threads = facts.num_warps * WARP_SIZE
+    return Binary(compiled.asm["cubin"], facts.name, entry[1].count(".param"), threads, facts.shared)

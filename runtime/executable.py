@@ -1,0 +1,205 @@
+"""A compiled program, ready to call."""
+
+import hashlib
+import linecache
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from os import PathLike
+from types import ModuleType
+from typing import Any, Literal
+
+import torch
+
+from ..ir.errors import LayoutError, StepwellError
+from .build import Binary, build_all, check_architecture
+from .driver import cuda_driver
+from .faults import FaultFlags
+from .launch import Launcher
+from .levels import Level
+from .memory import find_overlap
+from .report import Kernel, Report
+from .weights import Weights
+
+Engine = Literal["gpu", "prim", "kernel"]
+
+
+@dataclass
+class Compiled:
+    """What the compiler makes of a program."""
+
+    host_source: str
+    kernels: dict[str, Kernel]  # by the name that the host code launches them by
+    final: Level
+    prim: Level | None  # before kernels were outlined, unless the program came with them built
+    aten: Level | None  # as imported, if the program came at that level
+    binaries: dict[int, list[Binary]] = field(default_factory=dict)  # by architecture, in the order of `kernels`
+
+
+@dataclass(frozen=True)
+class _Placement:
+    """How a program runs on one device."""
+
+    kind: str
+    interpreted: Level | None
+    launchers: dict[str, Launcher]
+
+
+def architecture_of(device: torch.device) -> int:
+    major, minor = torch.cuda.get_device_capability(device)
+    return major * 10 + minor
+
+
+def usable_device(device: torch.device | str) -> torch.device:
+    """The device as a tensor on it would name it."""
+    try:
+        device = torch.device(device)
+    except (RuntimeError, TypeError):
+        raise StepwellError(f"unknown device {device!r}") from None
+    if device.type != "cuda":
+        return torch.device("cpu") if device.type == "cpu" else device
+    if not torch.cuda.is_available() or (device.index or 0) >= torch.cuda.device_count():
+        raise StepwellError(f"there is no device {device} on this machine")
+    return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
+
+
+def _load_host(source: str) -> Any:
+    name = f"<stepwell host {hashlib.sha256(source.encode()).hexdigest()[:8]}>"
+    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)  # so tracebacks show the code
+    host = ModuleType("stepwell_host")
+    exec(compile(source, name, "exec"), vars(host))
+    return host
+
+
+class Executable:
+    def __init__(
+        self,
+        compiled: Compiled,
+        report: Report,
+        weights: dict[str, torch.Tensor],
+        *,
+        owns_weights: bool = False,
+        engine: Engine | Literal["auto"] = "auto",
+        device: torch.device | None = None,
+        example_inputs: tuple[tuple[Any, ...], dict[str, Any]] | None = None,
+        rebuild_outputs: Callable[[Any], Any] | None = None,
+    ) -> None:
+        """`device` is where the program runs if neither inputs nor weights tell."""
+        self.compiled = compiled
+        self.report = report
+        self.host = _load_host(compiled.host_source)
+        self.weights = Weights(self.host.WEIGHTS, weights, owns_weights)
+        self.engine: Engine | Literal["auto"] = engine
+        self.example_inputs = example_inputs
+        can_run_as_traced = self.host.TRACED_ON != "cuda" or torch.cuda.is_available()
+        self.device = device or usable_device(self.host.TRACED_ON if can_run_as_traced else "cpu")
+        self._rebuild_outputs = rebuild_outputs
+        self._placements: dict[torch.device, _Placement] = {}
+        self._faults: FaultFlags | None = None
+        self._has_warned = False
+
+    def engine_for(self, device: torch.device | str) -> Engine:
+        """The engine that runs a call with tensors on `device`."""
+        engine = self.engine
+        if engine == "auto":
+            engine = "gpu" if torch.device(device).type == "cuda" else "prim"
+        return "kernel" if engine == "prim" and self.compiled.prim is None else engine
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        host = self.host
+        if self._faults is not None and self._faults.any_set():
+            self.check()
+        device, inputs, sizes = host.check_inputs(args, kwargs, self.weights.device or self.device)
+        placement = self._placements.get(device) or self._place(device)
+        if torch.is_autocast_enabled(placement.kind):  # tracing fixed the dtypes
+            with torch.autocast(placement.kind, enabled=False):
+                results = self._run(placement, device, inputs, sizes)
+        else:
+            results = self._run(placement, device, inputs, sizes)
+        outputs = host.nest_outputs(device, results, *sizes)
+        return outputs if self._rebuild_outputs is None else self._rebuild_outputs(outputs)
+
+    def _run(self, placement: _Placement, device: torch.device, inputs: list[Any], sizes: tuple[int, ...]) -> list[Any]:
+        host = self.host
+        given = self.weights.on(device) + inputs
+        try:
+            if host.WRITTEN:
+                self.check_no_overlap(given, host.WRITTEN)
+            arguments = self.weights.arranged() + host.arrange_inputs(*inputs, *sizes)
+        except LayoutError as error:
+            return self._run_as_imported(given, device, error)
+        if placement.interpreted is not None:
+            results = placement.interpreted.run(arguments, device)
+        else:
+            flags = self._faults and self._faults.flags
+            results = host.main(device, placement.launchers, flags, *arguments, *sizes)
+        for position in host.WRITTEN:  # autograd cannot see what a kernel writes
+            torch.autograd.graph.increment_version(given[position])
+        return results
+
+    def check_no_overlap(self, arguments: list[Any], written: list[int]) -> None:
+        if overlap := find_overlap(arguments, written):
+            target, other = ([*self.weights.labels, *self.host.INPUTS][position] for position in overlap)
+            raise LayoutError(f"the program changes {target}, which shares memory with {other}")
+
+    def _run_as_imported(self, arguments: list[Any], device: torch.device, error: LayoutError) -> list[Any]:
+        if self.compiled.aten is None:
+            raise error
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(f"{error}; such calls run in eager PyTorch instead", stacklevel=4)
+        detached = [value.detach() if isinstance(value, torch.Tensor) else value for value in arguments]
+        return self.compiled.aten.run(detached, device)
+
+    def _place(self, device: torch.device) -> _Placement:
+        engine = self.engine_for(device)
+        if device.type == "meta":
+            raise StepwellError("the inputs are meta tensors, which hold no data")
+        if engine != "gpu":
+            placement = _Placement(device.type, self.compiled.prim if engine == "prim" else self.compiled.final, {})
+        elif device.type == "cuda":
+            placement = _Placement(device.type, None, self._load_kernels(device))
+        else:
+            raise StepwellError(f"the engine 'gpu' needs CUDA tensors, but the inputs are on {device}")
+        self._placements[device] = placement
+        return placement
+
+    def _load_kernels(self, device: torch.device) -> dict[str, Launcher]:
+        arch = architecture_of(device)
+        if self.host.FAULTS and self._faults is None:
+            self._faults = FaultFlags(self.host.FAULTS)
+        return {
+            name: Launcher(cuda_driver(), kernel, binary, device.index, arch)
+            for (name, kernel), binary in zip(self.compiled.kernels.items(), self._binaries_for(arch))
+        }
+
+    def _binaries_for(self, arch: int) -> list[Binary]:
+        if arch not in self.compiled.binaries:
+            start = time.perf_counter()
+            self.compiled.binaries[arch] = build_all(list(self.compiled.kernels.values()), arch)
+            self.report.timings[f"build sm_{arch}"] = time.perf_counter() - start
+        return self.compiled.binaries[arch]
+
+    def build(self, arch: int) -> list[Binary]:
+        """Assembles the kernels for an architecture, such as 90. It needs no GPU."""
+        check_architecture(arch)
+        return self._binaries_for(arch)
+
+    def check(self) -> None:
+        """Waits for the GPU, and raises the error that a kernel has reported since the last check, if one has."""
+        for device, placement in list(self._placements.items()):
+            if placement.interpreted is None:
+                torch.cuda.synchronize(device)
+        if self._faults is not None:
+            self._faults.raise_and_clear()
+
+    def save(self, path: str | PathLike[str], arch: int | None = None) -> None:
+        """Writes a folder that `stepwell.load` reads, with cubins for `arch`, or else for this machine's GPU if any."""
+        from .artifact import save
+
+        if arch is not None:
+            self.build(arch)
+        elif torch.cuda.is_available():
+            self._binaries_for(architecture_of(usable_device("cuda")))
+        save(self, path)

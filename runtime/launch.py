@@ -1,0 +1,73 @@
+"""Launching a kernel on PyTorch's current stream. This runs on every call, so it is written for speed."""
+
+import struct
+import threading
+from collections.abc import Sequence
+from ctypes import addressof, c_int64, c_void_p, pointer
+
+import torch
+
+from .. import torch_api
+from ..ir.errors import StepwellError
+from .build import ALIGNMENT, Binary, build
+from .driver import Driver
+from .report import Kernel
+
+MAX_BLOCKS = 2**31 - 1
+
+
+class _Scratch(threading.local):
+    """The memory that the driver reads and writes during a launch. Each thread gets its own."""
+
+    def __init__(self, parameters: int) -> None:
+        values = (c_int64 * parameters)()  # those that are never written are Triton's scratch pointers, and stay null
+        addresses = (c_void_p * parameters)(*(addressof(values) + 8 * slot for slot in range(parameters)))
+        context = c_void_p()
+        self.parts = values, addresses, context, pointer(context)
+
+
+class Launcher:
+    """One kernel on one device."""
+
+    def __init__(self, driver: Driver, kernel: Kernel, binary: Binary, device_index: int, arch: int) -> None:
+        self._driver, self._kernel, self._device_index, self._arch = driver, kernel, device_index, arch
+        self._context = driver.context_of(device_index)
+        self._aligned = self._load(binary)
+        self._variants: dict[tuple[int, ...], tuple[int, int, int]] = {}
+        self._pack = struct.Struct(f"{len(kernel.signature)}q").pack_into
+        self._scratch = _Scratch(binary.parameters)
+
+    def __call__(self, blocks: int, buffers: Sequence[torch.Tensor], sizes: Sequence[int] = ()) -> None:
+        if blocks <= 0:
+            return
+        if blocks > MAX_BLOCKS:
+            raise StepwellError(f"{self._kernel.name} needs {blocks} blocks, and CUDA allows {MAX_BLOCKS}")
+        pointers = [buffer.data_ptr() for buffer in buffers]
+        function, threads, shared_bytes = self._aligned
+        for address in pointers:
+            if address % ALIGNMENT:
+                function, threads, shared_bytes = self._variant_for(pointers)
+                break
+
+        values, addresses, context, context_pointer = self._scratch.parts
+        self._pack(values, 0, *pointers, *sizes)
+        stream = torch_api.current_stream(self._device_index)
+        arguments = (function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, addresses, None)
+        library = self._driver.library
+        library.cuCtxGetCurrent(context_pointer)
+        if context.value == self._context:
+            status = library.cuLaunchKernel(*arguments)
+        else:  # a thread that has not used CUDA yet, or one whose current device is another
+            with self._driver.inside(self._context):
+                status = library.cuLaunchKernel(*arguments)
+        if status:
+            self._driver.check(status, f"launch {self._kernel.name}")
+
+    def _load(self, binary: Binary) -> tuple[int, int, int]:
+        return self._driver.load(binary, self._context), binary.threads, binary.shared_bytes
+
+    def _variant_for(self, pointers: list[int]) -> tuple[int, int, int]:
+        unaligned = tuple(position for position, address in enumerate(pointers) if address % ALIGNMENT)
+        if unaligned not in self._variants:
+            self._variants[unaligned] = self._load(build(self._kernel, self._arch, unaligned))
+        return self._variants[unaligned]

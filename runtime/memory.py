@@ -1,0 +1,73 @@
+"""How tensors lie in memory: comparing layouts, finding overlaps, and copying without losing strides or ties."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import TypeVar
+
+import torch
+
+from .calls import fill
+
+Key = TypeVar("Key")
+
+
+def has_strides(tensor: torch.Tensor, strides: Sequence[int]) -> bool:
+    """The stride of a dimension of size 1 is never used, nor is any of an empty tensor."""
+    actual = tensor.stride()
+    if actual == strides or tensor.numel() == 0:
+        return True
+    return all(size == 1 or own == wanted for size, own, wanted in zip(tensor.shape, actual, strides))
+
+
+def copy_with_strides(tensor: torch.Tensor, strides: Sequence[int], device: torch.device | None = None) -> torch.Tensor:
+    """Where `strides` give several elements one place, the copy keeps only one of them."""
+    copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=device or tensor.device)
+    return fill(copy, tensor.detach())
+
+
+def may_repeat_places(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether two elements may share a place in memory, as those of an expanded tensor do."""
+    reach = 1
+    for stride, size in sorted(zip(strides, shape)):
+        if size > 1 and stride < reach:
+            return True
+        reach += stride * (size - 1)
+    return False
+
+
+def byte_range(tensor: torch.Tensor) -> tuple[int, int]:
+    start = tensor.data_ptr()
+    if tensor.is_contiguous():
+        return start, start + tensor.nbytes
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return start, start + (last + 1) * tensor.itemsize
+
+
+def find_overlap(arguments: Sequence[object], written: Sequence[int]) -> tuple[int, int] | None:
+    """The positions of a written tensor and of another whose stretch of memory meets its own, if there are any."""
+    ranges = {place: byte_range(value) for place, value in enumerate(arguments) if isinstance(value, torch.Tensor)}
+    for target in written:
+        start, end = ranges[target]
+        for other, (other_start, other_end) in ranges.items():
+            if other_start < end and start < other_end and other != target and start < end and other_start < other_end:
+                return target, other
+    return None
+
+
+def identity_of(tensor: torch.Tensor) -> Hashable:
+    """Equal for tied tensors: those that are the same view of the same memory."""
+    layout = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+    return tensor.device, tensor.data_ptr(), layout
+
+
+def move_tensors(tensors: Mapping[Key, torch.Tensor], device: torch.device) -> dict[Key, torch.Tensor]:
+    """The tensors on `device`, with their strides and ties. Those that are there already are not copied."""
+    copies: dict[Hashable, torch.Tensor] = {}
+
+    def move(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.device == device or tensor.layout is not torch.strided:
+            return tensor.to(device)
+        if (identity := identity_of(tensor)) not in copies:
+            copies[identity] = copy_with_strides(tensor, tensor.stride(), device)
+        return copies[identity]
+
+    return {key: move(tensor) for key, tensor in tensors.items()}

@@ -1,0 +1,26 @@
+"""What a compilation produced, and what it has to say about it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..ir.remarks import Remark
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A generated kernel. `source` is a Python file that defines the function `name`."""
+
+    name: str
+    backend: str
+    strategy: str
+    source: str = field(repr=False)
+    signature: dict[str, str] = field(repr=False)  # each parameter's type, such as "*fp32" or "i64", in order
+    options: dict[str, Any] = field(repr=False)
+
+
+@dataclass
+class Report:
+    kernels: list[Kernel]
+    fallbacks: list[str]  # the ops left to eager PyTorch for want of a lowering
+    remarks: list[Remark]
+    timings: dict[str, float]  # seconds, by pass or step

@@ -1,0 +1,70 @@
+"""Named tensors in a safetensors file.
+
+The format holds contiguous tensors of common dtypes, each once. What else there is to say of a tensor goes into the
+file's metadata, so other programs can still read the file, and files that they write can be read here.
+"""
+
+import json
+from collections.abc import Hashable, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from ..ir.errors import StepwellError
+from .memory import copy_with_strides, identity_of
+
+_METADATA_KEY = "stepwell"
+_NATIVE_DTYPES = {
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2),
+}
+
+
+def save_tensors(tensors: Mapping[str, torch.Tensor], path: str | PathLike[str]) -> None:
+    stored: dict[str, torch.Tensor] = {}
+    notes: dict[str, dict[str, Any]] = {}
+    first_names: dict[Hashable, str] = {}
+    for name, tensor in tensors.items():
+        if tensor.layout is not torch.strided or tensor.is_meta:
+            raise StepwellError(f"cannot save '{name}': it is not a dense tensor with data", str(path))
+        note = notes[name] = {}
+        if (first := first_names.setdefault(identity_of(tensor), name)) != name:
+            note["same_as"] = first
+            continue
+        stored[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+        if tensor.stride() != stored[name].stride():
+            note["strides"] = tensor.stride()
+        if tensor.dtype not in _NATIVE_DTYPES:
+            note |= {"dtype": str(tensor.dtype).removeprefix("torch."), "shape": tensor.shape}
+            stored[name] = stored[name].view(-1).view(torch.uint8)
+    try:
+        save_file(stored, Path(path), {_METADATA_KEY: json.dumps(notes)})
+    except (OSError, SafetensorError) as error:
+        raise StepwellError(f"cannot write this file: {error}", str(path)) from None
+
+
+def load_tensors(path: str | PathLike[str]) -> dict[str, torch.Tensor]:
+    """The tensors of a file, on the CPU."""
+    if not Path(path).is_file():
+        raise StepwellError("there is no such file", str(path))
+    tensors: dict[str, torch.Tensor] = {}
+    try:
+        with safe_open(Path(path), "pt") as file:
+            notes = json.loads((file.metadata() or {}).get(_METADATA_KEY, "{}"))
+            for name in dict.fromkeys([*notes, *file.keys()]):
+                note = notes.get(name, {})
+                tensors[name] = tensors[note["same_as"]] if "same_as" in note else _restore(file.get_tensor(name), note)
+    except (OSError, SafetensorError, ValueError, KeyError, TypeError, AttributeError, RuntimeError) as error:
+        raise StepwellError(f"this is not a readable safetensors file ({error})", str(path)) from None
+    return tensors
+
+
+def _restore(stored: torch.Tensor, note: dict[str, Any]) -> torch.Tensor:
+    tensor = stored.clone()  # `stored` maps the file, which may change or go
+    if "dtype" in note:
+        tensor = tensor.view(getattr(torch, note["dtype"])).view(note["shape"])
+    return copy_with_strides(tensor, note["strides"]) if "strides" in note else tensor
