@@ -1,0 +1,245 @@
+"""Translating the nodes of an FX graph into `aten.call` ops."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from xdsl.dialects.builtin import UnitAttr
+from xdsl.ir import Attribute, Block, SSAValue
+
+from ... import torch_api
+from ...dialects import host, prim
+from ...dialects.aten import AtenCallOp
+from ...ir.builder import Builder
+from ...ir.errors import StepwellError
+from ...ir.literals import PROGRAM_DEVICE, Named, Ref, leaves, map_leaves
+from ...ir.op import name_value
+from ...ir.symbolic import compare, is_symbolic
+from ...ir.types import NumberType, tensor_type, type_of
+from .arguments import GETITEM, callee_name, element_type, literal
+from .assumptions import assumed_by
+from .locations import location_of
+from .sizes import Sizes, expression_of
+
+_DROPPED = ("aten._assert_tensor_metadata.", "aten.sym_constrain_range", "prims._make_token.", "prims._sink_tokens.")
+_SIZE_QUERIES = ("aten.sym_size.", "aten.sym_numel.", "aten.sym_stride.")
+_OPAQUE = NumberType(None)
+
+
+class GraphImporter:
+    """Fills one block. Each node stands for an SSA value, a literal, a subgraph, or a nest of those."""
+
+    def __init__(self, block: Block, sizes: Sizes, device: str) -> None:
+        self.builder = Builder(block)
+        self.sizes = sizes
+        self.device = device
+        self.values: dict[Node, Any] = {}
+        self._revealed: dict[SSAValue, set[int]] = {}  # for results of data-dependent shape: the dimensions that bind
+
+    def type_for(self, example: Any) -> Attribute:
+        """The type of a value that tracing saw as `example`. It binds the symbols that it is the first to show."""
+        if isinstance(example, torch.Tensor):
+            if example.layout is not torch.strided or example.is_nested:
+                raise StepwellError(f"{'nested' if example.is_nested else example.layout} tensors are not supported")
+            shape = tuple(self.sizes.reveal(size, is_extent=True) for size in example.shape)
+            device = None if example.device.type == self.device else example.device.type
+            return tensor_type(shape, element_type(example.dtype), self.sizes.strides(example, shape), device)
+        if _is_integer(example):
+            return NumberType(self.sizes.reveal(example, is_extent=False))
+        if isinstance(example, bool | float | complex | torch.SymBool | torch.SymFloat):
+            return _OPAQUE
+        raise StepwellError(f"a value of type {type(example).__name__} cannot be part of a compiled program")
+
+    def add_argument(self, node: Node, example: Any) -> SSAValue:
+        block = self.builder.block
+        argument = name_value(block.insert_arg(self.type_for(example), len(block.args)), node.name)
+        self.values[node] = _as_operand(argument)
+        return argument
+
+    def value_of(self, argument: Any) -> Any:
+        def translate(leaf: Any) -> Any:
+            if isinstance(leaf, Node):
+                return self.values[leaf]
+            if isinstance(leaf, torch.SymInt) and (size := self.sizes.known(leaf)) is not None:
+                return size
+            return literal(leaf, self.device)
+
+        return map_leaves(translate, argument)
+
+    def constant(self, name: str, tensor: torch.Tensor) -> SSAValue:
+        """A tensor that a subgraph holds. A region cannot reach the weights, so it builds the tensor itself."""
+        dtype = element_type(tensor.dtype)
+        device = literal(tensor.device, self.device)
+
+        def build(items: Any, shape: Sequence[int]) -> SSAValue:
+            result = [tensor_type(shape, dtype, device=device.value)]
+            if shape and items:
+                return self.call("aten.stack.default", [[build(item, shape[1:]) for item in items]], {}, result)[0]
+            arguments = [list(shape), 0 if shape else literal(items, self.device)]
+            return self.call("aten.full.default", arguments, {"dtype": dtype, "device": device}, result)[0]
+
+        return name_value(build(tensor.tolist(), tensor.shape), name)
+
+    def guard(self, condition: Any, message: str) -> None:
+        if isinstance(condition, SSAValue):
+            self.call("aten._assert_scalar.default", [condition, message], {}, [])
+        elif condition is not True:
+            is_condition = isinstance(condition, bool) or not getattr(condition, "is_Expr", True)
+            condition = condition if is_condition else compare("ne", condition, 0)
+            self.builder.add(host.GuardOp.make(condition=condition, message=message))
+
+    def call(
+        self, callee: str, args: Sequence[Any], kwargs: dict[str, Any], results: Sequence[Attribute]
+    ) -> Sequence[SSAValue]:
+        operands: list[SSAValue] = []
+        regions: list[Block] = []
+
+        def refer(leaf: Any) -> Any:
+            if isinstance(leaf, SSAValue):
+                operands.append(leaf)
+                return Ref(len(operands) - 1)
+            if isinstance(leaf, Block):
+                regions.append(leaf)
+                return Named("region", len(regions) - 1)
+            return leaf
+
+        args, kwargs = map_leaves(refer, (list(args), kwargs))
+        op = AtenCallOp.make(operands, results, regions, callee=callee, args=args, kwargs=kwargs)
+        return self.builder.add(op).results
+
+    def run(self, graph_module: GraphModule) -> Any:
+        """Imports a graph whose placeholders already have their values, and gives what it returns as FX holds it."""
+        outer = self.builder.location
+        for node in graph_module.graph.nodes:
+            if node.op == "get_attr" and node.users:
+                held: Any = reduce(getattr, node.target.split("."), graph_module)
+                if isinstance(held, torch.Tensor):
+                    self.values[node] = self.constant(node.target, held)
+                else:
+                    self.values[node] = held if isinstance(held, GraphModule) else literal(held, self.device)
+            elif node.op == "call_function":
+                where = location_of(node.meta.get("stack_trace"))
+                self.builder.location = where or outer
+                try:
+                    self.values[node] = self._import_call(node)
+                except StepwellError as error:
+                    if error.source or not where:
+                        raise
+                    raise StepwellError(str(error), f"{where.filename.data}:{where.line.data}") from None
+        self.builder.location = outer
+        return graph_module.graph.output_node().args[0]
+
+    def _import_call(self, node: Node) -> Any:
+        callee, example = callee_name(node.target), node.meta.get("val")
+        if callee is None:
+            raise StepwellError(
+                f"the graph calls {getattr(node.target, '__name__', node.target)}, which is no operator"
+            )
+        if callee.startswith(_DROPPED):
+            return None
+        args, kwargs = self.value_of((list(node.args), node.kwargs))
+        if callee == GETITEM:
+            item = args[0][args[1]]
+            return name_value(item, node.name) if isinstance(item, SSAValue) and not item.name_hint else item
+        if callee == "higher_order.wrap_with_set_grad_enabled":
+            return self._inline(args[1], args[2:])
+        if (
+            callee == "higher_order.with_effects"
+        ):  # (token, op, *args) -> (token, *results); ops keep their order anyway
+            results = list(example[1:]) if isinstance(example, tuple | list) else [None]
+            return [None, *self._emit(node, args[1].value, args[2:], kwargs, results)]
+        if callee == "higher_order.wrap_with_autocast" and args[0] == self.device:
+            args[0] = PROGRAM_DEVICE
+        if callee == "aten._assert_scalar.default":
+            return self.guard(*args, *kwargs.values())
+        if callee.startswith(("number.", *_SIZE_QUERIES)) and not self._reads_unchecked_size(callee, args):
+            if (folded := self._fold(example)) is not None:
+                return folded
+        if example is None and node.users:
+            raise StepwellError(f"the graph does not record what its node '{node.name}' returns")
+        result = self._emit(node, callee, args, kwargs, example)
+        for condition in assumed_by(callee, args, kwargs, result, self.sizes):
+            self.guard(condition, f"{callee.split('.')[1]} was traced for a longer dimension than this")
+        return result
+
+    def _fold(self, example: Any) -> Any:
+        if isinstance(example, torch.SymBool):
+            return self.sizes.condition(expression_of(example))
+        if isinstance(example, torch.SymInt):
+            return self.sizes.known(example)
+        return example if isinstance(example, int | float) else None
+
+    def _reads_unchecked_size(self, callee: str, args: list[Any]) -> bool:
+        """After `torch._check(n == 4)` tracing writes 4 for a data-dependent `n`, which only reading it can confirm."""
+        if callee != "aten.sym_size.int" or args[0] not in self._revealed:
+            return False
+        return args[1] % type_of(args[0]).rank not in self._revealed[args[0]]
+
+    def _emit(self, node: Node, callee: str, args: list[Any], kwargs: dict[str, Any], example: Any) -> Any:
+        args, kwargs = map_leaves(
+            lambda leaf: self._region(leaf) if isinstance(leaf, GraphModule) else leaf, (args, kwargs)
+        )
+        examples = [leaf for leaf in leaves(example) if leaf is not None]
+        if len(examples) == 1 and _is_integer(example) and (expected := self.sizes.known(example)) is not None:
+            actual = self.sizes.declare("u", None, None, self.sizes.ranges().hint(expected))
+            name_value(self.call(callee, args, kwargs, [NumberType(actual)])[0], node.name)
+            self.guard(
+                compare("eq", actual, expected), "a value that depends on data is not what the program checks for"
+            )
+            return expected
+        fresh = [self._unknown_dimensions(leaf) for leaf in examples] if _has_dynamic_shape(node) else []
+        results = self.call(callee, args, kwargs, [self.type_for(leaf) for leaf in examples])
+        self._revealed.update(zip(results, fresh))
+        for result in results:
+            name_value(result, node.name)
+        remaining = iter(results)
+        return map_leaves(lambda leaf: None if leaf is None else _as_operand(next(remaining)), example)
+
+    def _unknown_dimensions(self, example: Any) -> set[int]:
+        return {dim for dim, size in enumerate(getattr(example, "shape", ())) if self.sizes.known(size) is None}
+
+    def _inline(self, subgraph: GraphModule, arguments: list[Any]) -> Any:
+        self.values.update(zip(subgraph.graph.find_nodes(op="placeholder"), arguments, strict=True))
+        return self.value_of(self.run(subgraph))
+
+    def _region(self, subgraph: GraphModule) -> Block:
+        inner = GraphImporter(Block(), self.sizes, self.device)
+        inner.builder.location = self.builder.location
+        with self.sizes.scope():
+            for node in subgraph.graph.find_nodes(op="placeholder"):
+                example = node.meta.get("val", node.meta.get("example_value"))
+                if example is None and node.users:
+                    raise StepwellError(f"the graph does not record the shape of '{node.name}' in one of its subgraphs")
+                inner.add_argument(node, 0.0 if example is None else example)
+            returned = inner.value_of(inner.run(subgraph))
+            values = [inner._as_value(leaf) for leaf in leaves(returned) if leaf is not None]
+        terminator = inner.builder.add(prim.YieldOp.make(values))
+        if not isinstance(returned, tuple | list):
+            terminator.attributes["bare"] = UnitAttr()
+        return inner.builder.block
+
+    def _as_value(self, value: Any) -> SSAValue:
+        if isinstance(value, SSAValue):
+            return value
+        if type(value) is int or (is_symbolic(value) and getattr(value, "is_Expr", False)):
+            return self.call("number.pos", [value], {}, [NumberType(value)])[0]
+        return self.call("number.sym_ite", [True, value, value], {}, [_OPAQUE])[0]
+
+
+def _is_integer(example: Any) -> bool:
+    return type(example) is int or isinstance(example, torch.SymInt)
+
+
+def _as_operand(value: SSAValue) -> Any:
+    """Users of a number that is a size name the size, so that they need no value at compile time."""
+    return value.type.data if isinstance(value.type, NumberType) and value.type.data is not None else value
+
+
+def _has_dynamic_shape(node: Node) -> bool:
+    if node.target is torch.ops.aten.index.Tensor:
+        indices: Any = node.args[1]
+        return any(index is not None and index.meta["val"].dtype in (torch.bool, torch.uint8) for index in indices)
+    is_tagged = isinstance(node.target, torch_api.OpOverload) and torch.Tag.dynamic_output_shape in node.target.tags
+    return is_tagged or bool(node.meta.get("unbacked_bindings"))

@@ -1,0 +1,28 @@
+"""Finding the user's line among the frames of a stack."""
+
+import os
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+from xdsl.dialects.builtin import FileLineColLoc, IntAttr, StringAttr
+
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_HERE = os.path.dirname(__file__)
+_OURS = (os.path.dirname(torch.__file__) + os.sep, _HERE + os.sep, os.path.normpath(f"{_HERE}/../../ops.py"))
+# A .pt2 may come from a machine where torch lies elsewhere.
+_NOT_WRITTEN_BY_USER = re.compile(r"-packages[/\\]torch[/\\]|^<eval_with_key|^<frozen |contextlib\.py$")
+
+
+def innermost(frames: Sequence[tuple[str, int]]) -> tuple[str, int] | None:
+    own = [
+        (file, line) for file, line in frames if not file.startswith(_OURS) and not _NOT_WRITTEN_BY_USER.search(file)
+    ]
+    return own[-1] if own else None
+
+
+@lru_cache(maxsize=4096)
+def location_of(stack_trace: str | None) -> FileLineColLoc | None:
+    frame = innermost([(file, int(line)) for file, line in _FRAME.findall(stack_trace or "")])
+    return frame and FileLineColLoc(StringAttr(frame[0]), IntAttr(frame[1]), IntAttr(0))

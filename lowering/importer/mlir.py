@@ -1,0 +1,82 @@
+"""Reading IR text, and the tensors that a dump keeps beside it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp
+
+from ...dialects.program import main_of, signature_of
+from ...dialects.text import parse_module
+from ...ir.errors import StepwellError
+from ...ir.literals import Ref, leaves, map_leaves
+from ...ir.types import NumberType
+from .program import Inputs, Program
+
+
+def read_module(path: str | Path) -> ModuleOp:
+    try:
+        text = Path(path).read_bytes().decode("utf-8-sig")
+    except FileNotFoundError:
+        raise StepwellError("no such file", str(path)) from None
+    except OSError as error:
+        raise StepwellError(f"cannot read the file: {error.strerror}", str(path)) from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise StepwellError("this is not UTF-8 text, as IR must be", f"{path}:{line}") from None
+    return parse_module(text, str(path))
+
+
+def read_dump(path: Path) -> Program:
+    program = Program(read_module(path))
+    names = signature_of(program.module).weights
+    if names and (file := path.with_name("weights.safetensors")).exists():
+        stored = _read_tensors(file)
+        if missing := [name for name in names if name not in stored]:
+            raise StepwellError(f"the weight '{missing[0]}' of {path.name} is not in this file", str(file))
+        program.weights = {name: stored[name] for name in names}
+    if (file := path.with_name("inputs.safetensors")).exists():
+        program.example_inputs = _nest_inputs(program.module, _read_tensors(file))
+    return program
+
+
+def _nest_inputs(module: ModuleOp, stored: dict[str, Any]) -> Inputs | None:
+    """None if the file is for another program in the same folder."""
+    inputs, types = signature_of(module).inputs, main_of(module).body.block.arg_types
+    if set(stored) != {str(leaf.position) for leaf in leaves(inputs) if isinstance(leaf, Ref)}:
+        return None
+
+    def fill(leaf: Any) -> Any:
+        if not isinstance(leaf, Ref):
+            return leaf
+        tensor = stored[str(leaf.position)]
+        return tensor.item() if isinstance(types[leaf.position], NumberType) and tensor.numel() == 1 else tensor
+
+    return map_leaves(fill, inputs)
+
+
+def _read_tensors(path: Path) -> dict[str, Any]:
+    """Reads what `runtime.tensor_files` writes, whose notes record ties, strides and the rarer dtypes."""
+    from safetensors import SafetensorError, safe_open
+
+    tensors: dict[str, Any] = {}
+    try:
+        with safe_open(path, "pt") as file:
+            notes = json.loads((file.metadata() or {}).get("stepwell", "{}"))
+            for name in dict.fromkeys([*notes, *file.keys()]):
+                note = notes.get(name, {})
+                tensors[name] = tensors[note["same_as"]] if "same_as" in note else _restore(file.get_tensor(name), note)
+    except (OSError, SafetensorError, ValueError, KeyError, TypeError, AttributeError, RuntimeError) as error:
+        raise StepwellError(f"this is not a readable safetensors file ({error})", str(path)) from None
+    return tensors
+
+
+def _restore(stored: Any, note: dict[str, Any]) -> Any:
+    import torch
+
+    if "dtype" in note:
+        stored = stored.view(getattr(torch, note["dtype"])).view(note["shape"])
+    tensor = stored.new_empty_strided(stored.shape, note.get("strides", stored.stride()))
+    distinct = tuple(slice(None if stride else 1) for stride in tensor.stride())  # a broadcast dimension is stored once
+    tensor[distinct] = stored[distinct]
+    return tensor

@@ -1,0 +1,123 @@
+"""Building a whole module from a trace: `@main`, its signature, its symbols and its guards."""
+
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+from xdsl.dialects import func
+from xdsl.ir import Block, Region, SSAValue
+
+from ... import torch_api
+from ...dialects import host
+from ...dialects.text import new_module
+from ...ir.errors import StepwellError
+from ...ir.literals import Ref, leaves
+from ...ir.op import name_value
+from .arguments import literal
+from .containers import nest, rebuilder
+from .graph import GraphImporter
+from .guards import import_guard
+from .program import Program
+from .sizes import Sizes
+from .trace import Trace, parameters
+
+
+class _MainImporter(GraphImporter):
+    """In `@main`, the tensors that a program holds are its first arguments."""
+
+    def __init__(self, sizes: Sizes, device: str) -> None:
+        super().__init__(Block(), sizes, device)
+        self.weights: dict[str, torch.Tensor] = {}
+
+    def constant(self, name: str, tensor: torch.Tensor) -> SSAValue:
+        block = self.builder.block
+        for argument, held in zip(block.args, self.weights.values()):
+            if held is tensor:  # tied weights, or one that is fetched twice
+                return argument
+        while name in self.weights:
+            name += "_"
+        self.weights[name] = tensor
+        return name_value(block.insert_arg(self.type_for(tensor), len(self.weights) - 1), name)
+
+
+def import_trace(trace: Trace) -> Program:
+    importer = _MainImporter(Sizes(trace.ranges), _device_of(trace.graph_module))
+    block = importer.builder.block
+    mutated = {target for target, _ in trace.mutations}
+    for node in trace.graph_module.graph.find_nodes(op="placeholder"):
+        is_used_weight = node in trace.weights and (node.users or node in mutated)
+        importer.values[node] = importer.constant(*trace.weights[node]) if is_used_weight else None
+    inputs = _import_inputs(trace, importer)
+    _import_guards(trace, importer)
+    importer.run(trace.graph_module)
+    for target, value in map(importer.value_of, trace.mutations):
+        importer.call("aten.copy_.default", [target, value], {}, [target.type])
+
+    results: list[SSAValue] = []
+    outputs = importer.value_of(trace.outputs)
+    for position, output in enumerate(outputs):
+        if isinstance(output, SSAValue):
+            outputs[position] = Ref(len(results))
+            results.append(output)
+    block.add_op(func.ReturnOp(*results))
+
+    positions = {argument: Ref(argument.index) for argument in block.args}
+    signature = host.SignatureOp.make(
+        device=importer.device,
+        weights=list(importer.weights),
+        inputs=nest(trace.input_spec, (positions[leaf] if isinstance(leaf, SSAValue) else leaf for leaf in inputs)),
+        outputs=nest(trace.output_spec, iter(outputs)),
+    )
+    main = func.FuncOp("main", (block.arg_types, [result.type for result in results]), Region(block))
+    module = new_module([signature, *importer.sizes.declarations(), main])
+    return Program(module, importer.weights, trace.example_inputs, rebuilder(trace.output_spec))
+
+
+def _device_of(graph_module: GraphModule) -> str:
+    graphs = [module.graph for module in graph_module.modules() if isinstance(module, GraphModule)]
+    values = leaves([node.meta.get("val") for graph in graphs for node in graph.nodes])
+    gpus = {value.device.index or 0 for value in values if isinstance(value, torch.Tensor) and value.is_cuda}
+    if len(gpus) > 1:
+        raise StepwellError(f"the program uses {len(gpus)} GPUs, and can be compiled for only one")
+    return "cuda" if gpus else "cpu"
+
+
+def _import_inputs(trace: Trace, importer: GraphImporter) -> list[Any]:
+    """Adds the caller's arguments. Gives, for each input, its argument or the constant that it was traced as."""
+    traced = [node.meta.get("val") for node in trace.inputs]
+    samples = torch_api.tree_leaves(trace.example_inputs) if trace.example_inputs else [None] * len(traced)
+    sizes: list[tuple[Any, int | None, bool]] = []
+    for value, sample in zip(traced, samples):
+        if isinstance(value, torch.Tensor):
+            is_alike = isinstance(sample, torch.Tensor) and sample.ndim == value.ndim
+            sizes += [(size, sample.shape[dim] if is_alike else None, True) for dim, size in enumerate(value.shape)]
+        else:
+            sizes.append((value, sample if type(sample) is int else None, False))
+    importer.sizes.bind_inputs(sizes)
+
+    inputs = []
+    for node, value in zip(trace.inputs, traced):
+        if isinstance(value, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool):
+            inputs.append(importer.add_argument(node, value))
+        else:
+            importer.values[node] = literal(value, importer.device)
+            inputs.append(importer.values[node])
+    return inputs
+
+
+def _import_guards(trace: Trace, importer: GraphImporter) -> None:
+    if trace.guard_code is not None:
+        values = [importer.values[node] for node in trace.inputs]
+        named = {"flat_args": values} | parameters(trace, *nest(trace.input_spec, iter(values), name_fields=True))
+        for code in dict.fromkeys(trace.guard_code):
+            import_guard(code, named, importer)
+        return
+    traced = [node.meta.get("val") for node in trace.inputs]
+    sizes = (size for value in traced for size in getattr(value, "shape", [value]) if isinstance(size, torch.SymInt))
+    if (size := next(sizes, None)) is None:
+        return
+    for assumed in filter(importer.sizes.are_bound, torch_api.size_guards(size)):
+        if (condition := importer.sizes.condition(assumed)) is None:
+            raise StepwellError(f"the graph was traced assuming {assumed}, which cannot be checked; export it instead")
+        importer.sizes.note_multiple(condition)
+        importer.guard(condition, "the graph was traced for sizes that these do not match")

@@ -1,0 +1,184 @@
+"""Turning PyTorch's symbolic sizes into ours, and keeping track of which symbols have a value so far."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import reduce
+from typing import Any
+
+import sympy
+import torch
+
+from ... import torch_api
+from ...dialects import host
+from ...ir import symbolic
+from ...ir.layout import dense_strides
+from ...ir.ranges import Ranges, SizeRange
+from ...ir.symbolic import Condition, Shape, Size, free_symbols, plain
+
+_GUESSED_SIZE = 1024  # the hint for a size that no example shows
+_NO_LIMIT = 2**62  # torch writes "unbounded" both as infinity and as numbers near the largest int64
+# By the name of torch's class, since the classes themselves are private.
+_FUNCTIONS = {
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), symbolic.floordiv),
+    **dict.fromkeys(("Mod", "PythonMod"), symbolic.mod),
+    "Min": symbolic.minimum,
+    "Max": symbolic.maximum,
+    "Mul": symbolic.multiply,
+    "Add": lambda left, right: plain(left + right),
+    "Identity": lambda value: value,
+}
+_RELATIONS = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
+
+
+def expression_of(value: Any) -> Any:
+    is_traced = isinstance(value, torch.SymInt | torch.SymBool)
+    return torch_api.size_node(value).expr if is_traced else sympy.sympify(value)
+
+
+class Sizes:
+    """A symbol is *bound* once an argument or a result has revealed its value; only then may an expression use it."""
+
+    def __init__(self, ranges: dict[Any, Any]) -> None:
+        self._torch_ranges = ranges
+        self._bound: dict[Any, Size] = {}  # by torch's symbol, or by a whole expression that we cannot write
+        self._declared: dict[Size, host.SymbolOp] = {}
+
+    def declarations(self) -> list[host.SymbolOp]:
+        return list(self._declared.values())
+
+    def ranges(self) -> Ranges:
+        ops = self._declared.values()
+        return Ranges(tuple((op.symbol, SizeRange(op.low, op.high, op.multiple_of, op.hint)) for op in ops))
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """What a region binds is unknown outside it."""
+        outer = dict(self._bound)
+        yield
+        self._bound = outer
+
+    def known(self, value: int | torch.SymInt) -> Size | None:
+        """`value` in terms of bound symbols, if it can be written so."""
+        return value if isinstance(value, int) else self._size(expression_of(value))
+
+    def _size(self, expression: Any) -> Size | None:
+        if expression.is_Integer:
+            return int(expression)
+        if expression in self._bound:
+            return self._bound[expression]
+        kind = type(expression).__name__
+        arguments = [self._size(argument) for argument in expression.args]
+        if any(argument is None for argument in arguments):
+            return None
+        if kind in ("Pow", "PowByNatural") and isinstance(arguments[1], int) and arguments[1] >= 0:
+            return symbolic.product([arguments[0]] * arguments[1])
+        return reduce(_FUNCTIONS[kind], arguments) if kind in _FUNCTIONS else None
+
+    def condition(self, expression: Any) -> Condition | None:
+        """One of torch's conditions in terms of bound symbols, if it can be written so."""
+        if isinstance(plain(expression), bool):
+            return plain(expression)
+        if isinstance(expression, sympy.Not):
+            expression = expression.to_nnf()
+        if isinstance(expression, sympy.And | sympy.Or):
+            parts = [self.condition(part) for part in expression.args]
+            return None if any(part is None for part in parts) else plain(type(expression)(*parts))
+        if not getattr(expression, "is_Relational", False):
+            return None
+        left, right = map(self._size, expression.args)
+        return None if left is None or right is None else symbolic.compare(_RELATIONS[expression.rel_op], left, right)
+
+    def are_bound(self, expression: Any) -> bool:
+        return all(found in self._bound for found in expression.free_symbols)
+
+    def declare(self, prefix: str, low: int | None, high: int | None, hint: int | None) -> Size:
+        if hint is None:
+            hint = max(min(_GUESSED_SIZE, _GUESSED_SIZE if high is None else high), low or 0)
+        symbol = symbolic.symbol(f"{prefix}{sum(other.name[0] == prefix for other in self._declared)}")
+        self._declared[symbol] = host.SymbolOp.make(symbol=symbol, low=low, high=high, hint=hint)
+        return symbol
+
+    def _bind(self, expression: Any, origin: torch.SymInt, prefix: str, hint: int | None, is_extent: bool) -> Size:
+        limits = self._torch_ranges.get(expression) or torch_api.size_range(origin, expression)
+        low, high = (_limit(limits.lower), _limit(limits.upper)) if limits else (None, None)
+        self._bound[expression] = self.declare(prefix, max(low or 0, 0) if is_extent else low, high, hint)
+        return self._bound[expression]
+
+    def reveal(self, value: int | torch.SymInt, is_extent: bool) -> Size:
+        """The size of a result. If it is not known yet it gets a symbol, which that result binds at run time."""
+        if (size := self.known(value)) is not None:
+            return size
+        assert isinstance(value, torch.SymInt)
+        return self._bind(expression_of(value), value, "u", _hint(value), is_extent)
+
+    def bind_inputs(self, sizes: list[tuple[Any, int | None, bool]]) -> None:
+        """Takes each size of the inputs with its value in an example, and whether it is the extent of a dimension."""
+        traced = [entry for entry in sizes if isinstance(entry[0], torch.SymInt)]
+        for value, example, is_extent in sorted(traced, key=lambda entry: not expression_of(entry[0]).is_Symbol):
+            if self.known(value) is not None:
+                continue
+            expression, hint = expression_of(value), _hint(value) if example is None else example
+            unknown, *others = expression.free_symbols
+            root = None if others or not expression.is_polynomial() else symbolic.solve(expression, unknown, hint or 0)
+            if root is None:
+                self._bind(expression, value, "s", hint, is_extent)
+            else:  # a bare symbol, or a derived dimension such as 2 * s0 + 1
+                self._bind(unknown, value, "s", None if hint is None else root, is_extent and expression.is_Symbol)
+
+    def note_multiple(self, condition: Condition) -> None:
+        """Records `s0 % 8 == 0` in the symbol's declaration, where passes look for it."""
+        if isinstance(condition, sympy.Eq) and isinstance(condition.lhs, symbolic.Mod) and condition.rhs == 0:
+            size, factor = map(plain, condition.lhs.args)
+            if size in self._declared and isinstance(factor, int):
+                self._declared[size].multiple_of = math.lcm(self._declared[size].multiple_of, factor)
+
+    def strides(self, tensor: torch.Tensor, shape: Shape) -> Shape:
+        traced: tuple[Any, ...] = tensor.stride()
+        if all(isinstance(stride, int) for stride in traced):
+            return traced
+        # Torch writes max(1, size) for a size in a stride, which matters only where there are no elements.
+        strides = tuple(self._size(_without_clamps(expression_of(stride))) for stride in traced)
+        if all(stride is not None for stride in strides) and not any(map(_has_clamp, shape)):
+            return strides
+        order = sorted(range(len(shape)), key=lambda dim: -_magnitude(traced[dim]))
+        dense = dense_strides(shape, order)
+        if all(stride is not None for stride in strides) and strides != tuple(map(_without_clamps, dense)):
+            return strides
+        # A stride with a symbol of its own cannot be checked or computed: the tensor is taken as dense, and its
+        # views follow suit.
+        for stride, replacement in zip(map(expression_of, traced), dense):
+            if stride.is_Symbol:
+                self._bound.setdefault(stride, replacement)
+        return dense
+
+
+def _is_clamp(expression: Any) -> bool:
+    return type(expression).__name__ == "Max" and len(expression.args) == 2 and 1 in expression.args
+
+
+def _has_clamp(size: Size) -> bool:
+    return bool(free_symbols(size)) and size.has(symbolic.Max)
+
+
+def _without_clamps(expression: Any) -> Any:
+    if not free_symbols(expression) or expression.is_Symbol:
+        return expression
+    return expression.replace(_is_clamp, lambda clamp: clamp.args[clamp.args[0] == 1])
+
+
+def _limit(bound: Any) -> int | None:
+    return int(bound) if bound.is_Integer and abs(bound) < _NO_LIMIT else None
+
+
+def _hint(value: torch.SymInt) -> int | None:
+    hint = torch_api.size_node(value).hint
+    return None if hint is None else int(hint)
+
+
+def _magnitude(stride: int | torch.SymInt) -> int:
+    if isinstance(stride, int):
+        return stride
+    expression = expression_of(stride)
+    guesses = dict.fromkeys(expression.free_symbols, sympy.Integer(_GUESSED_SIZE))
+    return _hint(stride) or int(expression.xreplace(guesses))

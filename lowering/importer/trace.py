@@ -1,0 +1,99 @@
+"""One description of a traced program, whether it came as an `ExportedProgram` or as a bare FX graph."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import GraphModule, Node
+
+from ... import torch_api
+from ...ir.errors import StepwellError
+from .program import Inputs
+
+
+@dataclass
+class Trace:
+    graph_module: GraphModule
+    inputs: list[Node]  # the placeholders that the caller fills, as the leaves of `input_spec`
+    input_spec: Any  # how (args, kwargs) nest
+    outputs: list[Any]  # nodes and constants, as the leaves of `output_spec`
+    output_spec: Any
+    weights: dict[Node, tuple[str, torch.Tensor]] = field(default_factory=dict)
+    mutations: list[tuple[Node, Node]] = field(default_factory=list)  # (placeholder, the value it is left with)
+    ranges: dict[Any, Any] = field(default_factory=dict)  # by torch's symbol
+    guard_code: list[str] | None = None  # None where the guards are still in the graph's shape environment
+    parameter_names: list[str] = field(default_factory=list)
+    example_inputs: Inputs | None = None
+
+
+def _placeholders(graph_module: GraphModule) -> list[Node]:
+    return [node for node in graph_module.graph.nodes if node.op == "placeholder"]
+
+
+def trace_of_export(exported: ExportedProgram) -> Trace:
+    graph_module, call = exported.graph_module, exported.module_call_graph[0].signature
+    assert call is not None
+    trace = Trace(graph_module, [], call.in_spec, [], call.out_spec)
+    trace.ranges = dict(exported.range_constraints)
+    trace.guard_code = torch_api.guard_code(exported)
+    trace.parameter_names = list(call.forward_arg_names or ())
+    if exported.example_inputs and len(torch_api.tree_leaves(exported.example_inputs)) == call.in_spec.num_leaves:
+        trace.example_inputs = tuple(exported.example_inputs[0]), dict(exported.example_inputs[1] or {})
+
+    stored = {**exported.constants, **exported.state_dict}
+    for node, spec in zip(_placeholders(graph_module), exported.graph_signature.input_specs, strict=True):
+        if spec.kind is InputKind.USER_INPUT:
+            trace.inputs.append(node)
+        elif spec.kind is not InputKind.TOKEN:
+            weight = stored.get(spec.target or "")
+            if spec.target and isinstance(weight, torch.Tensor):
+                trace.weights[node] = spec.target, weight
+            elif node.users:
+                raise StepwellError(f"the program uses '{spec.target}', which is not a tensor that it holds")
+
+    inputs = {node.name: node for node in trace.inputs}
+    weights = {name: node for node, (name, _) in trace.weights.items()}
+    results: Any = graph_module.graph.output_node().args[0]
+    for result, spec in zip(results, exported.graph_signature.output_specs, strict=True):
+        if spec.kind is OutputKind.USER_OUTPUT:
+            trace.outputs.append(result)
+        elif spec.kind.name.endswith("_MUTATION"):
+            targets = inputs if spec.kind is OutputKind.USER_INPUT_MUTATION else weights
+            trace.mutations.append((targets[spec.target or ""], result))
+        elif spec.kind is not OutputKind.TOKEN:
+            raise StepwellError("the program computes gradients, and only inference can be compiled")
+    return trace
+
+
+def trace_of_graph(graph_module: GraphModule) -> Trace:
+    inputs = _placeholders(graph_module)
+    outputs, output_spec = torch_api.tree_flatten(_thaw(graph_module.graph.output_node().args[0]))
+    call: Any = (tuple(inputs), {})
+    if (specs := torch_api.graph_call_specs(graph_module.graph)) is not None:
+        call = torch_api.tree_unflatten(inputs, specs[0])
+        if [type(part) for part in call] != [tuple, dict]:
+            call = (tuple(call), {})
+        output_spec = specs[1] or output_spec
+    return Trace(graph_module, inputs, torch_api.tree_flatten(call)[1], outputs, output_spec)
+
+
+def _thaw(value: Any) -> Any:
+    """FX holds lists and dicts in immutable classes of its own, which the program itself does not return."""
+    if isinstance(value, dict):
+        return {key: _thaw(item) for key, item in value.items()}
+    if isinstance(value, list) or type(value) is tuple:
+        return (list if isinstance(value, list) else tuple)(map(_thaw, value))
+    return value
+
+
+def parameters(trace: Trace, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments by the names of the parameters that take them. The members of `*rest` are `rest_0`, ..."""
+    named = dict(zip(trace.parameter_names, args))
+    starred: dict[str, dict[int, Any]] = {}
+    for name, value in named.items():
+        if match := re.fullmatch(r"(.+)_(\d+)", name):
+            starred.setdefault(match[1], {})[int(match[2])] = value
+    return starred | named | kwargs
