@@ -9,7 +9,7 @@ from ...ir.literals import leaves
 
 
 def member_names(context: Any, count: int) -> list[Any] | None:
-    """The keys of a container's members, if its context lists them as a dict's, a model output's or a dataclass's does."""
+    """The keys of a container's members, if its context lists them, as that of a dict or a dataclass does."""
     if not isinstance(context, list | tuple):
         return None
     if len(context) == 2 and all(isinstance(part, list) for part in context):

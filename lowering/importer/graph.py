@@ -16,12 +16,12 @@ from ...ir.builder import Builder
 from ...ir.errors import StepwellError
 from ...ir.literals import PROGRAM_DEVICE, Named, Ref, leaves, map_leaves
 from ...ir.op import name_value
-from ...ir.symbolic import compare, is_symbolic
+from ...ir.symbolic import compare
 from ...ir.types import NumberType, tensor_type, type_of
 from .arguments import GETITEM, callee_name, element_type, literal
 from .assumptions import assumed_by
 from .locations import location_of
-from .sizes import Sizes, expression_of
+from .sizes import Sizes, expression_of, is_size
 
 _DROPPED = ("aten._assert_tensor_metadata.", "aten.sym_constrain_range", "prims._make_token.", "prims._sink_tokens.")
 _SIZE_QUERIES = ("aten.sym_size.", "aten.sym_numel.", "aten.sym_stride.")
@@ -86,8 +86,7 @@ class GraphImporter:
         if isinstance(condition, SSAValue):
             self.call("aten._assert_scalar.default", [condition, message], {}, [])
         elif condition is not True:
-            is_condition = isinstance(condition, bool) or not getattr(condition, "is_Expr", True)
-            condition = condition if is_condition else compare("ne", condition, 0)
+            condition = compare("ne", condition, 0) if is_size(condition) else condition
             self.builder.add(host.GuardOp.make(condition=condition, message=message))
 
     def call(
@@ -154,9 +153,9 @@ class GraphImporter:
             args[0] = PROGRAM_DEVICE
         if callee == "aten._assert_scalar.default":
             return self.guard(*args, *kwargs.values())
-        if callee.startswith(("number.", *_SIZE_QUERIES)) and not self._reads_unchecked_size(callee, args):
-            if (folded := self._fold(example)) is not None:
-                return folded
+        is_arithmetic = callee.startswith(("number.", *_SIZE_QUERIES)) and not self._reads_unchecked_size(callee, args)
+        if is_arithmetic and (folded := self._fold(example)) is not None:
+            return folded
         if example is None and node.users:
             raise StepwellError(f"the graph does not record what its node '{node.name}' returns")
         result = self._emit(node, callee, args, kwargs, example)
@@ -223,7 +222,7 @@ class GraphImporter:
     def _as_value(self, value: Any) -> SSAValue:
         if isinstance(value, SSAValue):
             return value
-        if type(value) is int or (is_symbolic(value) and getattr(value, "is_Expr", False)):
+        if is_size(value):
             return self.call("number.pos", [value], {}, [NumberType(value)])[0]
         return self.call("number.sym_ite", [True, value, value], {}, [_OPAQUE])[0]
 

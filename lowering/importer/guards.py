@@ -19,6 +19,7 @@ from ...ir.errors import StepwellError
 from ...ir.symbolic import compare, is_symbolic, plain
 from ...ir.types import NumberType, type_of
 from .graph import GraphImporter
+from .sizes import is_size
 
 # Each by its name among `torch_api.NUMBER_FUNCTIONS`.
 _OPERATORS: dict[type, str] = {
@@ -54,10 +55,6 @@ def import_guard(code: str, parameters: dict[str, Any], importer: GraphImporter)
         raise StepwellError(f"the program was traced assuming {readable}, which cannot be checked") from None
     importer.sizes.note_multiple(condition)
     importer.guard(condition, f"the program was traced assuming {readable}")
-
-
-def _is_size(value: Any) -> bool:
-    return type(value) is int or isinstance(value, sympy.Expr)
 
 
 class _Translator:
@@ -108,7 +105,7 @@ class _Translator:
     def _apply(self, name: str, *arguments: Any) -> Any:
         if name not in torch_api.NUMBER_FUNCTIONS or any(isinstance(item, dict | tuple | list) for item in arguments):
             raise ValueError(name)
-        if all(map(_is_size, arguments)):
+        if all(map(is_size, arguments)):
             if name in _ON_SIZES:
                 return _ON_SIZES[name](*arguments)
             if name in symbolic.FUNCTIONS:
@@ -116,7 +113,7 @@ class _Translator:
             if name == "pow" and arguments[1] in range(8):
                 return symbolic.product([arguments[0]] * arguments[1])
         elif name in _ON_CONDITIONS and all(
-            isinstance(item, bool) or (is_symbolic(item) and not _is_size(item)) for item in arguments
+            isinstance(item, bool) or (is_symbolic(item) and not is_size(item)) for item in arguments
         ):
             return plain(_ON_CONDITIONS[name](*arguments))
         return self.importer.call(f"number.{name}", arguments, {}, [NumberType(None)])[0]

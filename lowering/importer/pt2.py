@@ -42,6 +42,9 @@ def _check_archive(path: Path) -> None:
     """PyTorch's reader skips the checksums, and would load damaged weights without a word."""
     try:
         with zipfile.ZipFile(path) as archive:
+            # The sample inputs are an archive too, whose directory is found in place of a lost outer one.
+            if min((member.header_offset for member in archive.infolist()), default=0) != 0:
+                raise zipfile.BadZipFile
             if not any(name.endswith("archive_format") for name in archive.namelist()):
                 raise StepwellError(
                     "this archive was not written by torch.export.save of torch 2.8 or later", str(path)

@@ -31,6 +31,10 @@ _FUNCTIONS = {
 _RELATIONS = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
 
 
+def is_size(value: Any) -> bool:
+    return type(value) is int or isinstance(value, sympy.Expr)
+
+
 def expression_of(value: Any) -> Any:
     is_traced = isinstance(value, torch.SymInt | torch.SymBool)
     return torch_api.size_node(value).expr if is_traced else sympy.sympify(value)
