@@ -43,7 +43,7 @@ def describe_machine(device_name):
 
 def run_workload(name, target, arguments):
     import torch
-    from stepwell.compiler import Options
+    from stepwell.compiler import Options, compile_program
     from stepwell.lowering.importer import read_program
     from stepwell.tools.devices import choose_device
     from stepwell.tools.measure import USUAL_PEERS, Peer, measure, time_peers
@@ -54,7 +54,9 @@ def run_workload(name, target, arguments):
     torch.manual_seed(0)
     workload = WORKLOADS[name](device, arguments.shrink)
     call = (workload.inputs, {})
-    result = measure(name, read_program(workload.fn, workload.inputs), call, device, Options(), workload.flops)
+    program = read_program(workload.fn, workload.inputs)
+    executable = compile_program(program, Options(), device=device)
+    result = measure(name, executable, program, call, device, workload.flops)
     on_gpu = device.type == "cuda"
     if not arguments.no_peers and not result.problems:
         family_peer = FAMILY_PEERS.get(name.partition("_")[0])

@@ -1,19 +1,22 @@
-"""Choosing the device to run on."""
+"""Choosing the device to run on, and the GPU architecture to build for."""
 
 import torch
 
 from ..ir.errors import StepwellError
+from ..runtime.executable import architecture_of, usable_device
+
+DEFAULT_ARCHITECTURE = 90
 
 
 def choose_device(name: str | None) -> torch.device:
     """The named device; by default the GPU when there is one."""
-    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
-    kind, colon, number = name.partition(":")
-    if name == "cpu":
-        return torch.device("cpu")
-    if kind != "cuda" or (colon and not number.isdecimal()):
-        raise StepwellError(f"unknown device '{name}'; the devices are cpu, cuda and cuda:N")
-    if int(number or 0) >= torch.cuda.device_count():
-        raise StepwellError(f"there is no device '{name}': PyTorch sees {torch.cuda.device_count()} GPUs")
-    torch.cuda.set_device(int(number or 0))
-    return torch.device("cuda", int(number or 0))
+    device = usable_device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if device.type not in ("cpu", "cuda"):
+        raise StepwellError(f"cannot run on the device '{name}'; choose from cpu, cuda and cuda:N")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
+def architecture_for(device: torch.device) -> int:
+    return architecture_of(device) if device.type == "cuda" else DEFAULT_ARCHITECTURE

@@ -1,15 +1,15 @@
 """Benchmarks one program: checks Stepwell's results, then times it and its peers on the same inputs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 
 from .. import torch_api
-from ..compiler import Options, compile_program
 from ..lowering.importer import Program
+from ..runtime.executable import Executable
 from .arguments import Call, main_arguments
 from .errors import first_line
 from .results import COMPILED, EAGER, Result
@@ -30,9 +30,10 @@ USUAL_PEERS = (Peer(EAGER), Peer(COMPILED, options={}))
 
 
 @torch.no_grad()
-def measure(name: str, program: Program, call: Call, device: torch.device, options: Options, flops: int = 0) -> Result:
-    """Stepwell's side of a benchmark. `program` is at the `aten` level."""
-    executable = compile_program(replace(program, module=program.module.clone()), options, device=device)
+def measure(
+    name: str, executable: Executable, program: Program, call: Call, device: torch.device, flops: int = 0
+) -> Result:
+    """Stepwell's side of a benchmark. `program` is what `executable` was compiled from, at the `aten` level."""
     outputs, problems = verify(executable, program, call, device)
     report = executable.report
     result = Result(name, problems, executable.engine_for(device), len(report.kernels), list(report.fallbacks))

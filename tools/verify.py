@@ -24,25 +24,22 @@ SEED = 0
 _SUMS = ("aten.cumsum.default", "aten.sum.default", "aten.sum.dim_IntList", "aten.mean.default", "aten.mean.dim")
 
 
-def verify(
-    executable: Executable, source: Program, call: Call, device: torch.device, arguments: list[Any] | None = None
-) -> tuple[Any, list[str]]:
+def verify(executable: Executable, source: Program, call: Call, device: torch.device) -> tuple[Any, list[str]]:
     """Calls `executable` once, and returns its result and what is wrong with it.
 
-    `source` is the same program at the `aten` level. `arguments` are the weights and inputs that the executable works
-    on, if its weights are not those of `source`.
+    `source` is the same program at the `aten` level, and holds the weights that the executable works on.
     """
-    arguments = main_arguments(source, call) if arguments is None else arguments
+    arguments = main_arguments(source, call)
     eager_arguments, wide_arguments = copy_arguments(arguments), copy_arguments(arguments, widen=True)
     extended, summed = _also_returning_magnitudes(source.module)
     with torch.no_grad():
         torch.manual_seed(SEED)
+        result = executable(*call[0], **call[1])
+        executable.check()
+        torch.manual_seed(SEED)
         eager = interpret(source.module, eager_arguments, device)
         torch.manual_seed(SEED)
         wide = interpret(extended, wide_arguments, device, widen=True)
-        torch.manual_seed(SEED)
-        result = executable(*call[0], **call[1])
-    executable.check()
 
     reference, sums = wide[: len(eager)], dict(zip(summed, wide[len(eager) :]))
     outputs = list(leaves(signature_of(source.module).outputs))

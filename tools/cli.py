@@ -1,0 +1,112 @@
+"""The `stepwell` command. This module imports neither torch nor xDSL, so help and usage errors come at once."""
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import NoReturn
+
+from ..ir.errors import StepwellError
+
+_PROGRAM_HELP = "a .pt2, a .mlir at any level, a saved artifact, or file.py:function returning a program and its inputs"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"stepwell: error: {message} (see '{self.prog} --help')\n")
+
+
+def _architecture(text: str) -> int:
+    if not (match := re.fullmatch(r"sm_(\d{2,3})a?", text)):
+        raise argparse.ArgumentTypeError(f"'{text}' is not an architecture such as sm_90")
+    return int(match[1])
+
+
+def _add_compiler_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument("program", metavar="PROGRAM", help=_PROGRAM_HELP)
+    command.add_argument("-p", "--pipeline", help="passes to run instead of the default ones: 'pass,pass{option=1}'")
+    command.add_argument("--backend", choices=("auto", "triton", "cutedsl"), help="what kernels are written in")
+    command.add_argument(
+        "--numerics",
+        choices=("fused", "eager"),
+        help="keep f32 between fused 16-bit ops (default), or round after each",
+    )
+    command.add_argument("--strict", action="store_true", default=None, help="fail if an op is left to eager PyTorch")
+
+
+def _add_input_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--inputs", type=Path, metavar="FILE", help="a safetensors file (default: the program's examples, else random)"
+    )
+    command.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
+
+
+def _add_dump_option(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--dump-ir", type=Path, metavar="DIR", help="write the IR after each pass, ready to run")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="stepwell", description="Compiles PyTorch programs to GPU kernels through levels of IR.")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    def add_command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+
+    run = add_command("run", "compile a program and run it once")
+    _add_compiler_options(run)
+    _add_input_options(run)
+    _add_dump_option(run)
+    run.add_argument("--verify", action="store_true", help="compare with eager PyTorch and an f64 reference")
+    run.add_argument("--output", type=Path, metavar="FILE", help="save the results as safetensors")
+    run.add_argument(
+        "--engine",
+        choices=("auto", "gpu", "prim", "kernel"),
+        default="auto",
+        help="launch the kernels, or interpret a level of IR",
+    )
+
+    compile_ = add_command("compile", "compile a program to a saved artifact; needs no GPU")
+    _add_compiler_options(compile_)
+    _add_dump_option(compile_)
+    compile_.add_argument("-o", "--output", type=Path, metavar="DIR", required=True, help="where to save it")
+    compile_.add_argument("--arch", type=_architecture, help="such as sm_90 (default: this GPU's, else sm_90)")
+
+    opt = add_command("opt", "run passes on a program and print its IR")
+    opt.add_argument("program", metavar="PROGRAM", nargs="?", help="a .pt2, a .mlir, file.py:function, or - for stdin")
+    opt.add_argument("-p", "--pipeline", default="", help="'pass,pass{option=1}' (default: no passes)")
+    opt.add_argument("--print-ir-after-all", action="store_true", help="print the IR after each pass")
+    opt.add_argument("--list-passes", action="store_true", help="list the passes and their options")
+
+    bench = add_command("bench", "check a program, then time it beside eager PyTorch and torch.compile")
+    _add_compiler_options(bench)
+    _add_input_options(bench)
+    bench.add_argument("--no-peers", action="store_true", help="time Stepwell and the floor only")
+    bench.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
+    try:
+        status = import_module(f".commands.{arguments.command}", __package__).main(arguments)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        return 130
+    except StepwellError as error:
+        message = str(error)
+    except OSError as error:
+        message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    sys.stdout.flush()
+    print(f"stepwell: error: {message}", file=sys.stderr)
+    return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

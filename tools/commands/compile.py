@@ -1,0 +1,19 @@
+"""`stepwell compile`: saves a program with its kernels assembled. It needs no GPU."""
+
+from argparse import Namespace
+
+from ...runtime.build import check_architecture
+from ..devices import architecture_for, choose_device
+from ..sources import compile_source, open_program
+from ..summary import show, show_report
+
+
+def main(arguments: Namespace) -> int:
+    architecture = arguments.arch or architecture_for(choose_device(None))
+    check_architecture(architecture)
+    source = open_program(arguments.program)
+    executable = compile_source(source, arguments, source.program.example_inputs, device=None)
+    executable.save(arguments.output, architecture)
+    show_report(executable.report, architecture)
+    show("saved", str(arguments.output))
+    return 0

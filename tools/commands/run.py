@@ -1,0 +1,69 @@
+"""`stepwell run`: compiles a program and runs it once."""
+
+from argparse import Namespace
+from typing import Any
+
+import torch
+
+from ... import torch_api
+from ...compiler import to_device
+from ...runtime.tensor_files import save_tensors
+from ..devices import architecture_for, choose_device
+from ..dump import as_tensor
+from ..inputs import choose_inputs
+from ..sources import aten_program, compile_source, open_program
+from ..summary import show, show_report
+from ..verify import SEED, verify
+
+_SHOWN_OUTPUTS, _SHOWN_ELEMENTS = 8, 4
+
+
+def main(arguments: Namespace) -> int:
+    device = choose_device(arguments.device)
+    source = open_program(arguments.program)
+    source.program = to_device(source.program, device)
+    call, origin = choose_inputs(source.program, arguments.inputs, device)
+    eager = aten_program(source) if arguments.verify else None
+    executable = compile_source(source, arguments, call, device)
+    executable.build(architecture_for(device))  # for the interpreter too: it shows that the kernels assemble
+
+    if eager is not None:
+        result, problems = verify(executable, eager, call, device)
+    else:
+        torch.manual_seed(SEED)
+        result, problems = executable(*call[0], **call[1]), []
+        executable.check()
+
+    show("engine", _describe_engine(executable.engine_for(device), device))
+    show_report(executable.report, architecture_for(device))
+    show("inputs", origin)
+    outputs = torch_api.tree_leaves(result)
+    for position, output in enumerate(outputs[:_SHOWN_OUTPUTS]):
+        show(f"output {position}", _describe_value(output))
+    if len(outputs) > _SHOWN_OUTPUTS:
+        print(f"and {len(outputs) - _SHOWN_OUTPUTS} more outputs")
+    if arguments.output:
+        kept = {str(at): value for at, value in enumerate(outputs) if isinstance(value, torch.Tensor | int | float)}
+        save_tensors({name: as_tensor(value) for name, value in kept.items()}, arguments.output)
+        show("saved", str(arguments.output))
+    for problem in problems:
+        show("WRONG", problem)
+    if eager is not None and not problems:
+        show("verified", "against eager PyTorch and an f64 reference")
+    return int(bool(problems))
+
+
+def _describe_engine(engine: str, device: torch.device) -> str:
+    if engine == "gpu":
+        return f"gpu ({torch.cuda.get_device_name(device)})"
+    reason = "" if torch.cuda.is_available() else "there is no GPU, so "
+    return f"{engine} interpreter on {device} ({reason}no kernel was launched)"
+
+
+def _describe_value(value: Any) -> str:
+    if not isinstance(value, torch.Tensor):
+        return repr(value)
+    dense = value.to_dense()
+    last = dense.reshape(-1)[-_SHOWN_ELEMENTS:].tolist()
+    texts = ["..."] * (dense.numel() > len(last)) + [f"{x:.6g}" if isinstance(x, float) else str(x) for x in last]
+    return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)} = [{', '.join(texts)}]"
