@@ -126,7 +126,7 @@ def compile_program(
     after_pass: AfterPass | None = None,
     owns_weights: bool = False,
 ) -> Executable:
-    """Lowers a copy of the program's module. With `owns_weights`, the weights follow the inputs from device to device."""
+    """Lowers a copy of the program's module. With `owns_weights`, the weights follow the inputs to any device."""
     passes = options.passes()
     if device is not None:
         device = usable_device(device)

@@ -49,11 +49,11 @@ def unpack_mapping(label: str, value: Any, keys: tuple[Any, ...]) -> list[Any]:
         if value.keys() != set(keys):
             raise StepwellError(f"{label}: expected the keys {list(keys)}, got {list(value)}")
         return [value[key] for key in keys]
-    # A dataclass or named tuple is traced as the dict of its fields.
-    children = torch_api.tree_children(value)
-    if children is None or len(children[0]) != len(keys) or not all(hasattr(value, str(key)) for key in keys):
-        raise StepwellError(f"{label}: expected a dict with the keys {list(keys)}, got {_kind(value)}")
-    return [getattr(value, key) for key in keys]
+    # A registered class that names its members, as a dataclass does, is traced as the dict of them.
+    members, context = torch_api.tree_children(value) or ([], None)
+    if isinstance(context, list | tuple) and context and list(keys) in (list(context), context[0]):
+        return list(members)
+    raise StepwellError(f"{label}: expected a dict with the keys {list(keys)}, got {_kind(value)}")
 
 
 def expect_tensor(label: str, value: Any, dtype: torch.dtype, rank: int) -> None:
@@ -119,7 +119,7 @@ def common_device(labels: Sequence[str], *tensors: Tensor) -> torch.device:
 
 
 def arranged(label: str, tensor: Tensor, strides: tuple[int, ...], fixed: bool = False) -> Tensor:
-    """The tensor with these strides and no autograd history. A `fixed` one is mutated or aliased, so no copy will do."""
+    """The tensor with these strides and no autograd history. A `fixed` one is mutated or aliased: no copy will do."""
     if tensor.requires_grad:
         tensor = tensor.detach()
     lazy_sign = tensor.is_neg() or tensor.is_conj()  # its memory does not hold its values

@@ -40,7 +40,7 @@ class Weights:
         return detached
 
     def arranged(self) -> list[Tensor]:
-        """The weights that `on` last gave, with the strides in their types. Copies are made anew, lest they go stale."""
+        """The weights that `on` last gave, with the strides in their types. A kept copy would go stale, so none is."""
         _, _, detached, misfits = self._checked
         if misfits:
             detached = list(detached)

@@ -122,7 +122,9 @@ class BodyEmitter:
             bind_sizes(code, seen, self.known, self.ranges)
         for value in values:
             type_, variable = value.type, self.variables[value]
-            if stored and isinstance(type_, TensorType):
+            # Some ops have by-products whose very shapes differ between devices. They do no harm while unused.
+            is_used = any(not isinstance(use.operation, host.FreeOp) for use in value.uses)
+            if stored and is_used and isinstance(type_, TensorType):
                 if unknown := free_symbols(*type_.shape, *type_.strides) - self.known:
                     raise StepwellError(f"nothing gives the size {unknown.pop()} of {label}")
                 layout = map(code.literal, (type_.shape, type_.strides, type_.dtype))
