@@ -116,6 +116,8 @@ class GraphImporter:
                 held: Any = reduce(getattr, node.target.split("."), graph_module)
                 if isinstance(held, torch.Tensor):
                     self.values[node] = self.constant(node.target, held)
+                elif isinstance(held, torch_api.TreeSpec):
+                    self.values[node] = None  # describes the arguments of a `flat_apply`
                 else:
                     self.values[node] = held if isinstance(held, GraphModule) else literal(held, self.device)
             elif node.op == "call_function":
@@ -149,6 +151,8 @@ class GraphImporter:
         ):  # (token, op, *args) -> (token, *results); ops keep their order anyway
             results = list(example[1:]) if isinstance(example, tuple | list) else [None]
             return [None, *self._emit(node, args[1].value, args[2:], kwargs, results)]
+        if callee == "higher_order.flat_apply":
+            callee, args = _unwrap_indexing(args)
         if callee == "higher_order.wrap_with_autocast" and args[0] == self.device:
             args[0] = PROGRAM_DEVICE
         if callee == "aten._assert_scalar.default":
@@ -225,6 +229,13 @@ class GraphImporter:
         if is_size(value):
             return self.call("number.pos", [value], {}, [NumberType(value)])[0]
         return self.call("number.sym_ite", [True, value, value], {}, [_OPAQUE])[0]
+
+
+def _unwrap_indexing(args: list[Any]) -> tuple[str, list[Any]]:
+    """Attention's `score_mod` and `mask_mod` index a tensor through a Python class, which only calls `aten.index`."""
+    if len(args) < 5 or not isinstance(args[2], str) or not args[2].endswith(".ModIndex"):
+        raise StepwellError("the program calls a Python function that tracing did not enter (flat_apply)")
+    return "aten.index.Tensor", [args[3], args[4:]]
 
 
 def _is_integer(example: Any) -> bool:

@@ -41,7 +41,7 @@ _ON_SIZES = {
     "sym_max": symbolic.maximum,
 }
 _ON_CONDITIONS = {"and_": sympy.And, "or_": sympy.Or, "not_": lambda condition: sympy.to_nnf(sympy.Not(condition))}
-_ABOUT_LAYOUT = re.compile(r"\.(stride|storage_offset)\(\)")
+_ABOUT_LAYOUT = re.compile(r"\.(stride\(|storage_offset\(|_base\b)")
 
 
 def import_guard(code: str, parameters: dict[str, Any], importer: GraphImporter) -> None:

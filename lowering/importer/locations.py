@@ -12,7 +12,7 @@ _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _HERE = os.path.dirname(__file__)
 _OURS = (os.path.dirname(torch.__file__) + os.sep, _HERE + os.sep, os.path.normpath(f"{_HERE}/../../ops.py"))
 # A .pt2 may come from a machine where torch lies elsewhere.
-_NOT_WRITTEN_BY_USER = re.compile(r"-packages[/\\]torch[/\\]|^<eval_with_key|^<frozen |contextlib\.py$")
+_NOT_WRITTEN_BY_USER = re.compile(r"-packages[/\\]torch[/\\]|^<eval_with_key|^<frozen |python3\.\d+[/\\]\w+\.py$")
 
 
 def innermost(frames: Sequence[tuple[str, int]]) -> tuple[str, int] | None:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 from xdsl.dialects import func
-from xdsl.ir import Block, Region, SSAValue
+from xdsl.ir import Block, BlockArgument, Region, SSAValue
 
 from ... import torch_api
 from ...dialects import host
@@ -61,11 +61,12 @@ def import_trace(trace: Trace) -> Program:
             results.append(output)
     block.add_op(func.ReturnOp(*results))
 
-    positions = {argument: Ref(argument.index) for argument in block.args}
     signature = host.SignatureOp.make(
         device=importer.device,
         weights=list(importer.weights),
-        inputs=nest(trace.input_spec, (positions[leaf] if isinstance(leaf, SSAValue) else leaf for leaf in inputs)),
+        inputs=nest(
+            trace.input_spec, (Ref(leaf.index) if isinstance(leaf, BlockArgument) else leaf for leaf in inputs)
+        ),
         outputs=nest(trace.output_spec, iter(outputs)),
     )
     main = func.FuncOp("main", (block.arg_types, [result.type for result in results]), Region(block))
@@ -85,7 +86,7 @@ def _device_of(graph_module: GraphModule) -> str:
 def _import_inputs(trace: Trace, importer: GraphImporter) -> list[Any]:
     """Adds the caller's arguments. Gives, for each input, its argument or the constant that it was traced as."""
     traced = [node.meta.get("val") for node in trace.inputs]
-    samples = torch_api.tree_leaves(trace.example_inputs) if trace.example_inputs else [None] * len(traced)
+    samples: list[Any] = torch_api.tree_leaves(trace.example_inputs) if trace.example_inputs else [None] * len(traced)
     sizes: list[tuple[Any, int | None, bool]] = []
     for value, sample in zip(traced, samples):
         if isinstance(value, torch.Tensor):

@@ -86,7 +86,7 @@ class Sizes:
         if isinstance(expression, sympy.Not):
             expression = expression.to_nnf()
         if isinstance(expression, sympy.And | sympy.Or):
-            parts = [self.condition(part) for part in expression.args]
+            parts: list[Any] = [self.condition(part) for part in expression.args]
             return None if any(part is None for part in parts) else plain(type(expression)(*parts))
         if not getattr(expression, "is_Relational", False):
             return None
