@@ -11,6 +11,8 @@ from ..ir.op import Op, define, require, setting
 from ..ir.symbolic import Condition, Size, is_size_symbol, is_symbolic
 from ..ir.types import TensorType, dtype_of, shape_of, tensor_type
 
+FAULT_TYPE = tensor_type([1], DType.i32)
+
 
 @define
 class SignatureOp(Op):
@@ -132,7 +134,7 @@ class FaultFlagOp(Op):
 
     name = "host.fault_flag"
 
-    result = result_def(tensor_type([1], DType.i32))
+    result = result_def(FAULT_TYPE)
     message: str = setting()
 
 

@@ -125,14 +125,12 @@ def _fits(value: SSAValue, whole: SSAValue) -> bool:
 class _AccessOp(Op):
     """An op that touches `buffer[offset]`, in the lanes where its mask, if it has one, holds."""
 
-    buffer = operand_def(BufferType)
-    offset = operand_def()
-
     def check_access(self, value: SSAValue, mask: SSAValue | None) -> None:
-        require(dtype_of(self.offset) in (DType.i32, DType.i64), "the offset must be i32 or i64")
-        require(dtype_of(value) is element_type(self.buffer), "the value must have the buffer's dtype")
-        require(_fits(value, self.offset), "the value must broadcast to the offset")
-        require(mask is None or (dtype_of(mask) is DType.i1 and _fits(mask, self.offset)), "the mask does not fit")
+        buffer, offset = self.operands[:2]
+        require(dtype_of(offset) in (DType.i32, DType.i64), "the offset must be i32 or i64")
+        require(dtype_of(value) is element_type(buffer), "the value must have the buffer's dtype")
+        require(_fits(value, offset), "the value must broadcast to the offset")
+        require(mask is None or (dtype_of(mask) is DType.i1 and _fits(mask, offset)), "the mask does not fit")
 
 
 @define
@@ -142,6 +140,8 @@ class LoadOp(_AccessOp):
     name = "kernel.load"
     REMOVABLE: ClassVar[bool] = True
 
+    buffer = operand_def(BufferType)
+    offset = operand_def()
     mask = opt_operand_def()
     result = result_def()
 
@@ -154,6 +154,8 @@ class LoadOp(_AccessOp):
 class StoreOp(_AccessOp):
     name = "kernel.store"
 
+    buffer = operand_def(BufferType)
+    offset = operand_def()
     value = operand_def()
     mask = opt_operand_def()
 
@@ -167,6 +169,8 @@ class AtomicOp(_AccessOp):
 
     name = "kernel.atomic"
 
+    buffer = operand_def(BufferType)
+    offset = operand_def()
     value = operand_def()
     mask = opt_operand_def()
     result = result_def()

@@ -65,6 +65,7 @@ class PadOp(IndexedOp):
 
     name = "prim.pad"
 
+    source = operand_def(TensorType)  # again, since IRDL puts inherited operands last
     fill = operand_def(TensorType)
 
     def check(self) -> None:
@@ -82,6 +83,7 @@ class GatherOp(IndexedOp):
 
     name = "prim.gather"
 
+    source = operand_def(TensorType)
     indices = var_operand_def(TensorType)
 
     def check(self) -> None:

@@ -1,0 +1,1 @@
+"""From a PyTorch program to kernel source: the importer, the passes and the emitters."""

@@ -1,0 +1,68 @@
+"""The `tile` pass: from a scheduled `prim.kernel` to a `kernel.func`.
+
+The body is built from the outputs back, by asking for a value at an index (`elements`). How blocks share the positions,
+and how they carry a reduction or scan along a row, is the schedule's part (`strategies`, `lookback`).
+"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from ...dialects import host, prim
+from ...dialects.program import launches_of, ranges_of, top_level
+from ...ir.builder import Builder, erase, replace
+from ...ir.dtypes import DType
+from ...ir.errors import StepwellError
+from ...ir.op import name_value, source_of
+from ...ir.types import tensor_type
+from .elements import TiledKernel, build_kernel
+
+
+@dataclass(frozen=True)
+class Tile(ModulePass):
+    """Lowers each scheduled kernel to the program of one block, and gives its launches a grid and a workspace."""
+
+    name = "tile"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        ranges, launches = ranges_of(op), launches_of(op)
+        for kernel in top_level(op, prim.KernelOp):
+            if kernel.strategy is None:
+                raise StepwellError(f"@{kernel.sym_name} has no schedule; run the pass 'schedule'", source_of(kernel))
+            with _deep_recursion():
+                tiled = build_kernel(kernel, ranges)
+            Builder.before(kernel).add(tiled.function)
+            erase(kernel)
+            for launch in launches.get(kernel.sym_name, []):
+                _complete(launch, tiled)
+
+
+def _complete(launch: host.LaunchOp, tiled: TiledKernel) -> None:
+    builder, extras = Builder.before(launch), []
+    if tiled.workspace is not None:
+        # Fresh for every launch, so that no two calls or streams ever share one.
+        workspace = host.AllocOp.make([], [tensor_type([tiled.workspace], DType.i64)], zeroed=True)
+        extras.append(name_value(builder.value(workspace), "workspace"))
+    if tiled.fault is not None:
+        where = source_of(tiled.fault) or source_of(launch)
+        message = f"{where + ': ' if where else ''}an index is out of range"
+        extras.append(name_value(builder.value(host.FaultFlagOp.make([], [host.FAULT_TYPE], message=message)), "fault"))
+    settings = {"outputs": launch.outputs + len(extras), "sizes": tiled.sizes, "grid": tiled.grid}
+    builder.add(host.LaunchOp.make([*launch.buffers, *extras], kernel=launch.kernel, **settings))
+    replace(launch)
+
+
+@contextmanager
+def _deep_recursion() -> Iterator[None]:
+    """Asking for a value recurses once for each op behind it, and fusion allows a few thousand."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(limit, 20_000))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)

@@ -1,0 +1,112 @@
+"""Which elements of which tensors an element depends on: the question behind both fusion and scheduling."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from xdsl.ir import BlockArgument, Operation, SSAValue
+
+from ..dialects import prim, scalar
+from ..ir.layout import compose, offset_of, unflatten
+from ..ir.ranges import Ranges
+from ..ir.symbolic import Index, Shape, Size, dims, multiply, substitute, symbol
+from ..ir.types import TensorType, shape_of, type_of
+
+# A kernel runs over rows, and along each row if it reduces or scans.
+ROW, ALONG = symbol("row"), symbol("along")
+
+
+def is_fusible(op: object) -> bool:
+    """Whether an op computes its results, rather than finding them in memory."""
+    is_pure = isinstance(op, scalar.ElementwiseOp | prim.PureOp | prim.MaterializeOp)
+    return is_pure and isinstance(op.results[0].type, TensorType)
+
+
+def kernel_ranges(ranges: Ranges, rows: Size, length: Size | None) -> Ranges:
+    return Ranges(ranges.sizes, ((ROW, rows), (ALONG, 1 if length is None else length)))
+
+
+def element_at(shape: Shape, order: Sequence[int], row: Size, along: Size, length: Size | None) -> Index:
+    """The element at a kernel's position. `length` is None for a tensor that has one element for each row."""
+    return unflatten(row if length is None else multiply(row, length) + along, shape, order)
+
+
+def swept_index(op: prim.SweepOp, index: Index, along: Size) -> Index:
+    """The index in a sweep's inputs, at step `along` of the row that gives its results at `index`."""
+    shape = shape_of(op.inputs[0])
+    steps = dict(zip(op.swept, unflatten(along, tuple(shape[dim] for dim in op.swept))))
+    others = iter(index if isinstance(op, prim.ReduceOp) else [at for dim, at in enumerate(index) if dim not in steps])
+    return tuple(steps[dim] if dim in steps else next(others) for dim in range(len(shape)))
+
+
+def trace_reads(
+    roots: Sequence[tuple[SSAValue, Index]], ranges: Ranges, is_leaf: Callable[[SSAValue], bool]
+) -> list[tuple[SSAValue, Index]]:
+    """The leaves that `roots` are computed from, each with every index at which it is read."""
+    reads, seen, pending = [], set(), list(reversed(roots))
+    while pending:
+        value, index = item = pending.pop()
+        if item in seen:
+            continue
+        seen.add(item)
+        op = value.owner
+        if is_leaf(value):
+            reads.append(item)
+        elif isinstance(op, prim.SweepOp):
+            pending += [(operand, ranges.simplify_all(swept_index(op, index, ALONG))) for operand in op.operands]
+        elif isinstance(op, prim.IndexedOp):
+            pending += [(operand, index) for operand in op.operands[1:]]
+            pending.append((op.source, ranges.simplify_all(compose(tuple(op.index), index))))
+        elif isinstance(op, Operation):
+            pending += [(operand, index) for operand in reversed(op.operands)]
+    return reads
+
+
+@dataclass(frozen=True)
+class Access:
+    """A load or store of a kernel, at an offset over `ROW` and `ALONG`."""
+
+    type: TensorType
+    offset: Size
+    is_store: bool
+
+    def step(self, ranges: Ranges, variable: Size, by: int = 1) -> int:
+        """How far the offset moves when `variable` goes from 0 to `by`."""
+        return ranges.hint(substitute(self.offset, {variable: by})) - ranges.hint(self.offset)
+
+    def bytes(self, ranges: Ranges) -> int:
+        return ranges.hint(self.type.numel) * self.type.dtype.itemsize
+
+
+def store_index(kernel: prim.FusedOp, store: prim.MaterializeOp, row: Size = ROW, along: Size = ALONG) -> Index:
+    type_ = type_of(store.result)
+    length = None if type_.numel == kernel.rows else kernel.length
+    return element_at(type_.shape, store.order or range(type_.rank), row, along, length)
+
+
+def accesses_of(kernel: prim.FusedOp, sizes: Ranges) -> list[Access]:
+    ranges = kernel_ranges(sizes, kernel.rows, kernel.length)
+    stores = [(store.result, ranges.simplify_all(store_index(kernel, store))) for store in kernel.stores]
+    loads = trace_reads(stores, ranges, lambda value: isinstance(value, BlockArgument))
+    return [
+        Access(type_of(value), ranges.simplify(offset_of(index, type_of(value).strides)), is_store)
+        for is_store, items in ((False, loads), (True, stores))
+        for value, index in items
+    ]
+
+
+def sweeps_memory_in_order(op: prim.SweepOp, sizes: Ranges) -> bool:
+    """Whether a sweep's rows lie along memory, rather than across it, in the largest tensor that feeds it."""
+    shape = shape_of(op.inputs[0])
+    ranges, index = sizes.over(shape), dims(len(shape))
+    reads = trace_reads([(value, index) for value in op.inputs], ranges, _is_sweep_or_stored)
+    if not reads:
+        return True
+    value, at = max(reads, key=lambda read: ranges.hint(type_of(read[0]).numel))
+    access = Access(type_of(value), offset_of(at, type_of(value).strides), False)
+    steps = {dim: abs(access.step(ranges, index[dim])) for dim in range(len(shape)) if shape[dim] != 1}
+    moving = [dim for dim, step in steps.items() if step]
+    return not moving or min(moving, key=steps.__getitem__) in op.swept
+
+
+def _is_sweep_or_stored(value: SSAValue) -> bool:
+    return not is_fusible(value.owner) or isinstance(value.owner, prim.SweepOp | prim.MaterializeOp)

@@ -1,0 +1,148 @@
+"""Arithmetic, comparison and selection."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ....ir.dtypes import DType
+from ..registry import Call, rule
+from ..tensors import Tensor, Unsupported, apply, where
+from .promotion import promote
+
+
+def pointwise(names: str, formula: Callable[..., Tensor], **promotion: bool) -> None:
+    """Registers a formula over promoted operands under each of the space-separated `names`."""
+
+    def lower(call: Call, *operands: Any) -> Tensor:
+        return formula(*promote(call, *operands, **promotion))
+
+    rule(*names.split(), pointwise=True)(lower)
+
+
+def _table_op(name: str) -> Callable[..., Tensor]:
+    return lambda *operands: apply(name, *operands)
+
+
+for _name in "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt erf erfc erfinv lgamma hypot copysign".split():
+    pointwise(_name, _table_op(_name), to_float=True)
+for _name in ("sin", "cos", "tan", "sinh", "cosh", "tanh"):
+    pointwise(_name, _table_op(_name), to_float=True)
+    pointwise(f"a{_name} arc{_name}", _table_op(f"a{_name}"), to_float=True)
+pointwise("atan2 arctan2", _table_op("atan2"), to_float=True)
+pointwise("reciprocal", lambda x: 1.0 / x, to_float=True)
+pointwise("sigmoid special_expit", lambda x: 1.0 / (1.0 + apply("exp", -x)), to_float=True)
+
+pointwise("mul multiply", _table_op("mul"))
+pointwise("neg negative", _table_op("neg"))
+pointwise("square", lambda x: x * x)
+pointwise("abs absolute", lambda x: x if x.dtype is DType.i1 or x.dtype.is_unsigned else abs(x))
+pointwise("relu", lambda x: x.maximum(0))
+pointwise("maximum max.other clamp_min", _table_op("max"))
+pointwise("minimum min.other clamp_max", _table_op("min"))
+pointwise("fmod", _table_op("rem"))
+for _name in ("and", "or", "xor"):
+    pointwise(f"bitwise_{_name} __{_name}__", _table_op(_name))
+pointwise("bitwise_not", _table_op("not"))
+for _name, _also in {"floor": "", "ceil": "", "trunc": "fix", "round.default": ""}.items():
+    pointwise(f"{_name} {_also}", lambda x, op=_name: apply(op.partition(".")[0], x) if x.dtype.is_float else x)
+
+_COMPARISONS = {"eq": "", "ne": "not_equal", "lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal"}
+for _name, _also in _COMPARISONS.items():
+    pointwise(f"{_name} {_also}", _table_op(_name), round_numbers=True)
+pointwise("isnan", Tensor.isnan)
+
+
+def _logical(name: str) -> None:
+    @rule(f"logical_{name}", pointwise=True)
+    def lower(call: Call, *operands: Tensor) -> Tensor:
+        return apply(name, *(operand.to(DType.i1) for operand in operands))
+
+
+for _name in ("and", "or", "xor", "not"):
+    _logical(_name)
+
+
+@rule("add", pointwise=True)
+def _add(call: Call, x: Any, y: Any, alpha: Any = 1) -> Tensor:
+    x, y = promote(call, x, y)
+    return x + (y if alpha == 1 else y * alpha)
+
+
+@rule("sub", "subtract", pointwise=True)
+def _sub(call: Call, x: Any, y: Any, alpha: Any = 1) -> Tensor:
+    x, y = promote(call, x, y)
+    return x - (y if alpha == 1 else y * alpha)
+
+
+@rule("rsub", pointwise=True)
+def _rsub(call: Call, x: Any, y: Any, alpha: Any = 1) -> Tensor:
+    return _sub(call, y, x, alpha)
+
+
+def _overshoots(rest: Tensor, divisor: Tensor) -> Tensor:
+    """Whether a quotient that was rounded towards zero, leaving `rest`, lies above the floor."""
+    return rest.ne(0) & ((rest < 0) ^ (divisor < 0))
+
+
+def remainder(x: Tensor, y: Tensor) -> Tensor:
+    rest = apply("rem", x, y)
+    return where(_overshoots(rest, y), rest + y, rest)
+
+
+def floor_divide(x: Tensor, y: Tensor) -> Tensor:
+    rest = apply("rem", x, y)
+    if not x.dtype.is_float:
+        return apply("quot", x, y) - _overshoots(rest, y).to(x.dtype)
+    # `x / y` can round up to a whole number, but `x - rest` is a multiple of `y`.
+    whole = apply("round", (x - rest) / y) - _overshoots(rest, y).to(x.dtype)
+    return where(y.eq(0), x / y, where(whole.eq(0), apply("copysign", whole, x / y), whole))
+
+
+pointwise("remainder", remainder)
+pointwise("floor_divide", floor_divide)
+
+
+@rule("div", "divide", "true_divide", pointwise=True)
+def _div(call: Call, x: Any, y: Any, *, rounding_mode: str | None = None) -> Tensor:
+    x, y = promote(call, x, y, to_float=rounding_mode is None)
+    if rounding_mode == "floor":
+        return floor_divide(x, y)
+    if rounding_mode is None:
+        return x / y
+    return apply("trunc", (x / y).to(call.dtype).widen()) if x.dtype.is_float else apply("quot", x, y)
+
+
+@rule("pow", pointwise=True)
+def _pow(call: Call, base: Any, exponent: Any) -> Tensor:
+    x, y = promote(call, base, exponent)
+    if isinstance(exponent, int | float) and exponent == int(min(max(exponent, -2), 3 if x.dtype.is_float else 64)):
+        result, square, bits = x.like(1), x, abs(int(exponent))
+        while bits:
+            result, square, bits = result * square if bits & 1 else result, square * square, bits >> 1
+        return 1.0 / result if exponent < 0 else result
+    if not x.dtype.is_float:
+        raise Unsupported("it raises integers to a power that is not a small constant")
+    if isinstance(exponent, float) and abs(exponent) == 0.5:
+        return apply("sqrt" if exponent > 0 else "rsqrt", x)
+    return apply("pow", x, y)
+
+
+@rule("clamp", "clip", pointwise=True)
+def _clamp(call: Call, x: Tensor, low: Any, high: Any) -> Tensor:
+    x, low, high = promote(call, x, low, high)
+    x = x if low is None else x.maximum(low)
+    return x if high is None else x.minimum(high)
+
+
+def as_tensor(call: Call, value: Any) -> Tensor:
+    """A tensor or a Python number, in the result's dtype."""
+    return value.to(call.dtype) if isinstance(value, Tensor) else call.full(value)
+
+
+@rule("where.self", "where.ScalarSelf", "where.ScalarOther", "where.Scalar", pointwise=True)
+def _where(call: Call, condition: Tensor, if_true: Any, if_false: Any) -> Tensor:
+    return where(condition.to(DType.i1), as_tensor(call, if_true), as_tensor(call, if_false))
+
+
+@rule("masked_fill", pointwise=True)
+def _masked_fill(call: Call, x: Tensor, mask: Tensor, value: Any) -> Tensor:
+    return _where(call, mask, value, x)

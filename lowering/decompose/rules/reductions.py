@@ -1,0 +1,194 @@
+"""Sums, products, extremes, variances and softmax."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ....ir.dtypes import DType
+from ....ir.symbolic import Size, dims, product
+from ...heuristics import fits_one_block
+from ..registry import Call, rule
+from ..tensors import Tensor, apply, reduce, where
+
+Axes = int | Sequence[int] | None
+LOG2_E = 1 / math.log(2)
+
+
+def axes_of(x: Tensor, axes: Axes) -> list[int]:
+    """The dimensions that a `dim` argument names. None and the empty list name them all."""
+    chosen = [axes] if isinstance(axes, int) else axes or range(x.rank)
+    return [x.axis(dim) for dim in chosen if x.rank]
+
+
+def count_of(x: Tensor, axes: Sequence[int]) -> Size:
+    return product(x.shape[dim] for dim in axes)
+
+
+def _is_read_once(x: Tensor, axes: Sequence[int]) -> bool:
+    """Whether rows stay in registers, where a second pass over them is cheaper than an online update."""
+    is_inner = not axes or next((dim for dim in reversed(x.order) if x.shape[dim] != 1), axes[0]) in axes
+    return fits_one_block(x.graph.ranges, count_of(x, axes), is_inner)
+
+
+def accumulator(x: Tensor, dtype: DType, summed: Size | None = None) -> Tensor:
+    """`x` cast to `dtype`, in the type to accumulate it in. A sum of `summed` small integers may fit in 32 bits."""
+    if not dtype.is_int:
+        return x.to(dtype).widen()
+    largest = math.inf if x.dtype.is_float else max(x.dtype.highest, -x.dtype.lowest)
+    if dtype.bits == 64 and summed is not None and largest * x.graph.ranges.bounds(summed)[1] < 2**31:
+        return x.to(DType.i32)
+    return x.to(dtype).to(dtype if dtype.bits >= 32 else DType.i32)
+
+
+def total(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return reduce([x], axes, "add", [0])[0]
+
+
+def extreme(x: Tensor, axes: Sequence[int], name: str) -> Tensor:
+    return reduce([x.widen()], axes, name, [x.dtype.lowest if name == "max" else x.dtype.highest])[0]
+
+
+@rule("sum.default", "sum.dim_IntList")
+def _sum(call: Call, x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
+    axes = axes_of(x, axes)
+    return total(accumulator(x, call.dtype, summed=count_of(x, axes)), axes).reshape(call.shape)
+
+
+@rule("mean")
+def _mean(call: Call, x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
+    axes = axes_of(x, axes)
+    return (total(accumulator(x, call.dtype), axes) / count_of(x, axes)).reshape(call.shape)
+
+
+@rule("prod")
+def _prod(call: Call, x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
+    return reduce([accumulator(x, call.dtype)], axes_of(x, axes), "mul", [1])[0].reshape(call.shape)
+
+
+def first_extreme(x: Tensor, axes: Sequence[int], name: str) -> list[Tensor]:
+    """The largest or smallest value and its first position, counted over `axes` together. NaN beats any number."""
+
+    def combine(left: Sequence[Tensor], right: Sequence[Tensor]) -> list[Tensor]:
+        (a, a_at), (b, b_at) = left, right
+        beats = (a > b if name == "max" else a < b) | (a.isnan() & ~b.isnan())
+        keeps_left = beats | ((a.eq(b) | a.isnan()) & (a_at < b_at))
+        return [where(keeps_left, a, b), where(keeps_left, a_at, b_at)]
+
+    position = 0
+    for dim in sorted(axes):
+        position = position * x.shape[dim] + dims(x.rank)[dim]
+    positions = x.graph.iota(x.shape, x.graph.ranges.over(x.shape).simplify(position))
+    identity = [x.dtype.lowest if name == "max" else x.dtype.highest, positions.dtype.highest]
+    return reduce([x.widen(), positions], axes, combine, identity)
+
+
+def _register_extremes(name: str, logical: str) -> None:
+    @rule(f"a{name}", f"{name}.default")
+    def value(call: Call, x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
+        return extreme(x, axes_of(x, axes), name).reshape(call.shape)
+
+    @rule(f"{name}.dim")
+    def value_and_position(call: Call, x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
+        return [result.reshape(call.shape) for result in first_extreme(x, axes_of(x, dim), name)]
+
+    @rule(f"arg{name}")
+    def position(call: Call, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+        return first_extreme(x, axes_of(x, dim), name)[1].reshape(call.shape)
+
+    @rule(logical)
+    def truth(call: Call, x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
+        return extreme(x.to(DType.i1), [] if axes == [] else axes_of(x, axes), name).reshape(call.shape)
+
+
+_register_extremes("max", "any")
+_register_extremes("min", "all")
+
+
+def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The mean, and the sum of squared distances from it."""
+    if _is_read_once(x, axes) or 0 in x.shape:
+        mean = total(x, axes) / count_of(x, axes)
+        return mean, total((x - mean) * (x - mean), axes)
+
+    def combine(left: Sequence[Tensor], right: Sequence[Tensor]) -> list[Tensor]:  # Chan, Golub and LeVeque's update
+        count, step = left[2] + right[2], right[0] - left[0]
+        share = right[2] / count.maximum(1.0)
+        mean = left[0] * (1.0 - share) + right[0] * share  # `left + step * share` would turn an infinite mean into NaN
+        mean = where(abs(step) < math.inf, left[0] + step * share, where(right[2].eq(0), left[0], mean))
+        return [mean, left[1] + right[1] + step * left[2] * (step * share), count]
+
+    mean, squares, count = reduce([x, x.like(0.0), x.like(1.0)], axes, combine, [0.0, 0.0, 0.0])
+    return where(count.eq(0), math.nan, mean), squares
+
+
+def _register_spread(name: str) -> None:
+    @rule(f"{name}.correction", f"{name}_mean.correction")
+    def corrected(call: Call, x: Tensor, axes: Axes, *, correction: Any = None, keepdim: bool = False) -> list[Tensor]:
+        axes = axes_of(x, axes)
+        mean, squares = moments(x.widen(), axes)
+        variance = squares / (squares.like(count_of(x, axes)) - (1 if correction is None else correction)).maximum(0)
+        spread = apply("sqrt", variance) if name == "std" else variance
+        return [spread.reshape(call.shape), mean.reshape(call.shape)]
+
+    @rule(f"{name}.dim", f"{name}_mean.dim")
+    def along(call: Call, x: Tensor, axes: Axes, unbiased: bool, keepdim: bool) -> list[Tensor]:
+        return corrected(call, x, axes, correction=int(unbiased))
+
+    @rule(f"{name}.default", f"{name}_mean.default")
+    def overall(call: Call, x: Tensor, unbiased: bool) -> list[Tensor]:
+        return corrected(call, x, None, correction=int(unbiased))
+
+
+_register_spread("var")
+_register_spread("std")
+
+
+def decay(x: Tensor) -> Tensor:
+    """`exp(x)` for `x <= 0`. There the rounding of `x * log2(e)` costs less than an ulp of 1, so one `exp2` will do."""
+    return apply("exp2", x * LOG2_E) if x.dtype is DType.f32 else apply("exp", x)
+
+
+def start_exponentials(x: Tensor) -> list[Tensor]:
+    """`exp(x)` as a pair (peak, total) that stands for `exp(peak) * total`, and so cannot overflow."""
+    return [x, x.like(1.0)]
+
+
+def add_exponentials(left: Sequence[Tensor], right: Sequence[Tensor]) -> list[Tensor]:
+    rises = right[0] > left[0]
+    # Equal infinities have no difference to take. A NaN stays in the peak, so the total may lose it.
+    scale = where(left[0].eq(right[0]), 1.0, decay(-abs(left[0] - right[0])))
+    return [left[0].maximum(right[0]), where(rises, left[1], right[1]) * scale + where(rises, right[1], left[1])]
+
+
+def finish_exponentials(peak: Tensor, scaled_total: Tensor) -> Tensor:
+    return peak + apply("log", scaled_total)
+
+
+def exponential_sum(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """(peak, total), where the sum of `exp(x)` is `exp(peak) * total`. The total is NaN if the peak is infinite."""
+    if _is_read_once(x, axes):
+        peak = extreme(x, axes, "max")
+        return peak, total(decay(x - peak), axes)
+    peak, scaled_total = reduce(start_exponentials(x), axes, add_exponentials, [-math.inf, 0.0])
+    return peak, scaled_total + (peak - peak)
+
+
+@rule("softmax", "_softmax", "special_softmax")
+def softmax(call: Call, x: Tensor, dim: int, *_: Any) -> Tensor:
+    x = x.to(call.dtype).widen()
+    peak, scaled_total = exponential_sum(x, axes_of(x, dim))
+    return decay(x - peak) * (1.0 / scaled_total)
+
+
+@rule("log_softmax", "_log_softmax", "special_log_softmax")
+def log_softmax(call: Call, x: Tensor, dim: int, *_: Any) -> Tensor:
+    x = x.to(call.dtype).widen()
+    peak, scaled_total = exponential_sum(x, axes_of(x, dim))
+    return x - peak - apply("log", scaled_total)
+
+
+@rule("logsumexp", "special_logsumexp")
+def _logsumexp(call: Call, x: Tensor, axes: Axes, keepdim: bool) -> Tensor:
+    x = x.to(call.dtype).widen()
+    peak, scaled_total = exponential_sum(x, axes_of(x, axes))
+    return where(abs(peak).eq(math.inf), peak, finish_exponentials(peak, scaled_total)).reshape(call.shape)

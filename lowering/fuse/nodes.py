@@ -1,0 +1,144 @@
+"""The values worth keeping, in memory or in registers, rather than recomputing for each use."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from xdsl.ir import Block, Operation, SSAValue
+
+from ...dialects import host, prim, scalar
+from ...ir.builder import Builder, erase_unused, replace
+from ...ir.layout import Order, dense_strides, memory_order, offset_of
+from ...ir.ranges import Ranges
+from ...ir.symbolic import Index, Shape, dims
+from ...ir.types import dtype_of, shape_of, type_of
+from ..accesses import Access, is_fusible, trace_reads
+
+_CHEAP = 32  # instructions worth repeating to save a trip through memory
+_HEAVIEST = 400  # instructions in one node, so that no kernel grows without bound
+_MOST_READS = 24
+
+
+@dataclass(eq=False)
+class Node:
+    """An op whose results are kept, with all the ops that are recomputed for it."""
+
+    op: Operation
+    shape: Shape  # that it runs over: its result's, or a sweep's input's
+    reads: list[tuple[SSAValue, Index]]  # stored tensors and other nodes' results, indexed by the dims of `shape`
+    cost: int
+    layout: Order  # the order in which its dimensions lie in memory, or would best
+
+    @property
+    def swept(self) -> list[int]:
+        return self.op.swept if isinstance(self.op, prim.SweepOp) else []
+
+    def without_reduced(self, order: Order) -> Order:
+        """An order of `shape`'s dimensions, as an order of the result's."""
+        kept = [
+            dim for dim in range(len(self.shape)) if not isinstance(self.op, prim.ReduceOp) or dim not in self.swept
+        ]
+        return tuple(kept.index(dim) for dim in order if dim in kept)
+
+    def strides(self, result: SSAValue) -> Shape:
+        if isinstance(self.op, prim.MaterializeOp):
+            return type_of(result).strides
+        return dense_strides(shape_of(result), self.without_reduced(self.layout))
+
+
+def settle_stores(block: Block) -> None:
+    """Stores whatever the host needs, and lets other users of a stored value read it instead of computing it again."""
+    erase_unused(block)
+    for op in block.ops:
+        if isinstance(op, prim.MaterializeOp):
+            _settle(op)
+        elif not is_fusible(op):
+            for position, operand in enumerate(op.operands):
+                if is_fusible(operand.owner) and not isinstance(operand.owner, prim.MaterializeOp):
+                    store = Builder.before(op).add(prim.MaterializeOp.make([operand], [operand.type]))
+                    op.operands[position] = store.result
+                    _settle(store)
+    erase_unused(block)
+
+
+def _settle(store: prim.MaterializeOp) -> None:
+    producer = store.source.owner
+    if 0 in shape_of(store.result):
+        replace(store, Builder.before(store).value(host.AllocOp.make([], store.result_types)))
+    elif isinstance(producer, Operation) and _computes(producer):
+        assert producer.parent is not None
+        store.detach()
+        producer.parent.insert_op_after(store, producer)
+        store.source.replace_uses_with_if(
+            store.result, lambda use: use.operation is not store and is_fusible(use.operation)
+        )
+
+
+def _computes(op: Operation) -> bool:
+    return is_fusible(op) and bool(op.operands) and not _is_free(op) and not isinstance(op, prim.MaterializeOp)
+
+
+def _is_free(op: Operation) -> bool:
+    """Views and widening casts: it is always better to keep their source than their result."""
+    is_widening = isinstance(op, scalar.CastOp) and dtype_of(op.result).bits > dtype_of(op.source).bits
+    return is_widening or isinstance(op, prim.ViewOp)
+
+
+@dataclass
+class _Cone:
+    """What it takes to compute a value from those that are kept."""
+
+    cost: int = 0
+    reads: dict[SSAValue, int] = field(default_factory=dict)  # bytes
+
+
+def find_nodes(block: Block, ranges: Ranges) -> dict[Operation, Node]:
+    ops = list(filter(is_fusible, block.ops))
+
+    def elements(value: SSAValue) -> int:
+        return ranges.hint(type_of(value).numel)
+
+    users: dict[SSAValue, int] = defaultdict(int)  # counted through free ops
+    demand: dict[SSAValue, int] = defaultdict(int)  # the most elements that any user computes from the value
+    for op in reversed(ops):
+        result, is_free = op.results[0], _is_free(op)
+        for operand in set(op.operands):
+            users[operand] += users[result] if is_free else 1
+            demand[operand] = max(demand[operand], demand[result] if is_free else elements(result))
+
+    nodes: dict[Operation, Node] = {}
+    cones: dict[SSAValue, _Cone] = {}
+    for op in ops:
+        result, cone = op.results[0], _Cone(op.SPEC.cost if isinstance(op, scalar.TableOp) else int(bool(op.operands)))
+        for operand in dict.fromkeys(op.operands):
+            inner = cones.get(operand) or _Cone(0, {operand: elements(operand) * dtype_of(operand).itemsize})
+            cone.cost += inner.cost
+            cone.reads |= inner.reads
+        own_bytes = elements(result) * dtype_of(result).itemsize
+        is_repeated = users[result] > 1 and (cone.cost > _CHEAP or sum(cone.reads.values()) > 1.5 * own_bytes)
+        is_spread = demand[result] > 2 * elements(result) and cone.cost > _CHEAP
+        is_large = cone.cost > _HEAVIEST or len(cone.reads) > _MOST_READS
+        is_worth_keeping = (is_repeated or is_spread or is_large) and not _is_free(op) and elements(result) > 0
+        if is_worth_keeping or isinstance(op, prim.SweepOp | prim.MaterializeOp):
+            nodes[op] = _make_node(op, cone.cost, nodes, ranges)
+        else:
+            cones[result] = cone
+    return nodes
+
+
+def _make_node(op: Operation, cost: int, nodes: dict[Operation, Node], sizes: Ranges) -> Node:
+    is_sweep = isinstance(op, prim.SweepOp)
+    shape = shape_of(op.operands[0] if is_sweep else op.results[0])
+    ranges, index = sizes.over(shape), dims(len(shape))
+    roots = [(value, index) for value in (op.operands if is_sweep else op.results)]
+    reads = trace_reads(roots, ranges, lambda value: value.owner in nodes or not is_fusible(value.owner))
+
+    # As in eager, a result is laid out like the first operand that has all its dimensions.
+    layouts = [type_of(op.result).strides] if isinstance(op, prim.MaterializeOp) else []
+    for value, at in reads if not layouts and len(shape) > 1 else ():
+        strides = nodes[value.owner].strides(value) if value.owner in nodes else type_of(value).strides  # type: ignore[index]
+        access = Access(type_of(value), offset_of(at, strides), is_store=False)
+        steps = tuple(abs(access.step(ranges, position)) for position in index)
+        if all(step or size == 1 for step, size in zip(steps, shape)):
+            layouts.append(steps)
+            break
+    return Node(op, shape, reads, cost, memory_order(layouts[0], ranges) if layouts else tuple(range(len(shape))))

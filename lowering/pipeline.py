@@ -1,0 +1,49 @@
+"""The passes by name, and the order in which they run."""
+
+from xdsl.passes import ModulePass
+
+from .decompose import Decompose
+from .fuse import Fuse
+from .outline import Outline
+from .plan_memory import PlanMemory
+from .roundings import ElideRoundings, PinRoundings
+from .schedule import Schedule
+from .simplify import Simplify
+from .split_reductions import SplitReductions
+from .tile import Tile
+
+_IN_ORDER: tuple[type[ModulePass], ...] = (
+    Decompose,
+    Simplify,
+    PinRoundings,
+    SplitReductions,
+    Fuse,
+    ElideRoundings,
+    Outline,
+    Schedule,
+    Tile,
+    PlanMemory,
+)
+_REQUIRED = (Decompose, Fuse, Outline, Schedule, Tile)
+PASSES = {step.name: step for step in _IN_ORDER}
+
+
+def default_pipeline(numerics: str = "fused", deterministic: bool = False) -> str:
+    """Every kernel so far gives the same bits on every run, so `deterministic` changes nothing."""
+    options = {PinRoundings.name: "{everywhere=true}"} if numerics == "eager" else {}
+    return ",".join(name + options.get(name, "") for name in PASSES)
+
+
+DEFAULT_PIPELINE = default_pipeline()
+
+
+def complete(passes: list[ModulePass]) -> list[ModulePass]:
+    """`passes`, with those that every program needs put in where they are missing."""
+    passes = list(passes)
+    for needed in _REQUIRED:
+        if not any(isinstance(step, needed) for step in passes):
+            later = _IN_ORDER[_IN_ORDER.index(needed) + 1 :]
+            passes.insert(
+                next((at for at, step in enumerate(passes) if isinstance(step, later)), len(passes)), needed()
+            )
+    return passes

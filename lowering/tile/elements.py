@@ -1,0 +1,255 @@
+"""Building a kernel's body by asking for a value at an index, from the stores back to the loads."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import cache
+
+from xdsl.ir import Block, BlockArgument, Operation, SSAValue
+
+from ...dialects import kernel, prim, scalar
+from ...ir.builder import erase_unused
+from ...ir.dtypes import DType
+from ...ir.errors import StepwellError
+from ...ir.layout import compose, flatten, offset_of
+from ...ir.op import name_value, source_of
+from ...ir.ranges import Ranges, linear_terms
+from ...ir.symbolic import Index, Size, gathered, multiply, product, substitute
+from ...ir.types import dtype_of, shape_of, tile_type, type_of
+from ..accesses import store_index, swept_index
+from ..heuristics import VECTOR_BYTES
+from .indices import Bound, Indices, variables_in
+from .strategies import STRATEGIES, InBlock, Sweep
+from .writer import Values, Writer, named
+
+Guard = tuple[Bound, ...]  # from the pads and gathers on the way: the lanes in which a value is needed
+
+
+@dataclass(frozen=True)
+class TiledKernel:
+    function: kernel.FuncOp
+    grid: Size
+    sizes: list[Size]
+    workspace: Size | None
+    fault: Operation | None  # a gather that can report an index out of range
+
+
+def build_kernel(op: prim.KernelOp, ranges: Ranges) -> TiledKernel:
+    return _Elements(op, ranges).build()
+
+
+class _Elements:
+    def __init__(self, op: prim.KernelOp, ranges: Ranges) -> None:
+        self.op = op
+        self.writer = Writer()
+        self.indices = Indices(self.writer, ranges)
+        self.buffers = Block()
+        self.inputs = {value: self._buffer(dtype_of(value), value.name_hint or "input") for value in op.block.args}
+        self.outputs = [
+            self._buffer(dtype_of(store.result), f"{store.result.name_hint or 'result'}_out") for store in op.stores
+        ]
+        self.workspace, self.fault_flag = self._buffer(DType.i64, "workspace"), self._buffer(DType.i32, "fault")
+        self.fault: Operation | None = None
+        self.strategy = STRATEGIES[op.strategy or ""](op, self.indices, self.workspace)
+        self._known: dict[Hashable, Values] = {}
+        self.phase = cache(self._phase)
+
+    def _buffer(self, dtype: DType, name: str) -> SSAValue:
+        return name_value(self.buffers.insert_arg(kernel.BufferType(dtype), len(self.buffers.args)), f"{name}_ptr")
+
+    def build(self) -> TiledKernel:
+        op, strategy = self.op, self.strategy
+        self._check_schedule()
+        # All loads come before all stores, so that none waits behind one that it might alias.
+        for write in [self._prepare_store(store, buffer) for store, buffer in zip(op.stores, self.outputs)]:
+            write()
+        body = strategy.finish()
+        optional = {self.workspace: strategy.workspace, self.fault_flag: self.fault}
+        for stand_in in (*self.buffers.args, *self.indices.size_arguments.args):
+            if optional.get(stand_in, True) is not None:
+                stand_in.replace_all_uses_with(body.insert_arg(stand_in.type, len(body.args)))
+        erase_unused(body)
+        function = kernel.FuncOp.make([], [], [body], sym_name=op.sym_name, strategy=op.strategy, warps=op.warps)
+        grid = self.indices.ranges.simplify(strategy.grid)
+        return TiledKernel(function, grid, self.indices.sizes, strategy.workspace, self.fault)
+
+    def _check_schedule(self) -> None:
+        """Schedules and fusions can be edited by hand, and a wrong one must not become a wrong kernel."""
+        op = self.op
+        sizes = (op.rows, multiply(op.rows, op.length or 1))
+        if any(type_of(store.result).numel not in sizes for store in op.stores):
+            raise StepwellError(f"a result of @{op.sym_name} has neither its rows nor its positions", source_of(op))
+        if isinstance(self.strategy, InBlock) and self.indices.ranges.bounds(op.length)[0] > op.tile[1]:
+            raise StepwellError(f"the rows of @{op.sym_name} do not fit in its tile", source_of(op))
+        if op.strategy == "split" and not any(isinstance(inner, prim.ScanOp) for inner in op.block.ops):
+            raise StepwellError(f"@{op.sym_name} has no scan, so it cannot be split", source_of(op))
+
+    def _phase(self, value: SSAValue) -> int:
+        """How many passes along the row must be over before `value` is known."""
+        op = value.owner
+        if not isinstance(op, Operation):
+            return 0
+        return max(map(self.phase, op.operands), default=0) + isinstance(op, prim.ReduceOp)
+
+    def _prepare_store(self, store: prim.MaterializeOp, buffer: SSAValue) -> Callable[[], object]:
+        type_, strategy = type_of(store.result), self.strategy
+        along = 0 if type_.numel == self.op.rows else strategy.along(self.phase(store.source))
+        index = self.indices.ranges.simplify_all(store_index(self.op, store, strategy.row, along))
+        value = self.at(store.source, index, ())
+
+        def write(offset: SSAValue, *mask: SSAValue) -> Values:
+            return self.writer.add(kernel.StoreOp.make([buffer, offset, value, *mask]))
+
+        def access() -> Values:
+            self.writer.location = store.location
+            return self._access(
+                store.result, index, self.indices.relevant(variables_in(strategy.row, along)), write, value
+            )
+
+        return access
+
+    def _access(
+        self, tensor: SSAValue, index: Index, bounds: list[Bound], touch: Callable[..., Values], *carried: SSAValue
+    ) -> Values:
+        """Calls `touch(offset, mask)`, or `touch(offset)` where no mask is needed."""
+        writer, indices = self.writer, self.indices
+        expression = indices.ranges.simplify(offset_of(index, type_of(tensor).strides))
+        offset, mask = self.strategy.aligned(expression) or indices.value(expression), indices.mask(bounds)
+        shape = _common_shape([offset, *carried, *([mask] if mask else [])])
+        offset = named(writer.broadcast(offset, shape), "offset")
+        if mask is None:
+            return touch(offset)
+        # A mask that cuts through a vector makes every access of the kernel a narrow one. Most tiles can do without.
+        whole = indices.everywhere(bounds) if self._mask_splits_vectors(tensor, expression, bounds) else None
+        return (
+            touch(offset, mask)
+            if whole is None
+            else writer.branch(whole, lambda: touch(offset), lambda: touch(offset, mask))
+        )
+
+    def _mask_splits_vectors(self, tensor: SSAValue, offset: Size, bounds: list[Bound]) -> bool:
+        width, indices = VECTOR_BYTES // dtype_of(tensor).itemsize, self.indices
+        if self.strategy.aligned(offset) is not None:
+            return True
+        for variable, lanes in indices.lanes.items():
+            is_vector = linear_terms(offset).get(variable) == 1 and indices.ranges.is_multiple(offset - variable, width)
+            if (
+                is_vector
+                and indices.ranges.bounds(variable)[1] >= 4 * lanes.count
+                and not isinstance(self.strategy, InBlock)
+            ):
+                return not all(indices.is_uniform(bound, variable, width) for bound in bounds)
+        return False
+
+    def at(self, value: SSAValue, index: Index, guard: Guard) -> SSAValue:
+        """The elements of `value` at `index`, wherever `guard` holds."""
+        op = value.owner
+        if isinstance(op, scalar.ConstantOp):
+            return self.writer.rebuild(op, [])
+        if isinstance(op, prim.SweepOp):
+            guard = ()
+        element = self.indices.ranges.simplify(flatten(index, shape_of(value)))
+        key = (op if isinstance(op, Operation) else value), element, guard
+        if key not in self._known:
+            outer = self.writer.location
+            self.writer.location = op.location if isinstance(op, Operation) else outer
+            self._known[key] = self._compute(value, index, guard)
+            self.writer.location = outer
+        result = self._known[key][list(op.results).index(value) if isinstance(op, Operation) else 0]  # type: ignore[arg-type]
+        return named(result, value.name_hint)
+
+    def _compute(self, value: SSAValue, index: Index, guard: Guard) -> Values:
+        op, ranges = value.owner, self.indices.ranges
+        if isinstance(value, BlockArgument):
+            return self._load(value, index, guard)
+        if isinstance(op, scalar.ElementwiseOp):
+            return [self.writer.rebuild(op, [self.at(operand, index, guard) for operand in op.operands])]
+        if isinstance(op, prim.MaterializeOp):
+            return [self.at(op.source, index, guard)]
+        if isinstance(op, prim.IotaOp):
+            expression = ranges.simplify(compose((op.expression,), index)[0])
+            return [self.writer.cast(self.indices.value(expression), dtype_of(value))]
+        if isinstance(op, prim.SweepOp):
+            return self._sweep(op, index)
+        assert isinstance(op, prim.IndexedOp)
+        if isinstance(op, prim.GatherOp):
+            return [self._gather(op, index, guard)]
+        source_index = ranges.simplify_all(compose(tuple(op.index), index))
+        if isinstance(op, prim.PadOp):
+            return [self._pad(op, index, source_index, guard)]
+        return [self.at(op.source, source_index, guard)]
+
+    def _load(self, tensor: BlockArgument, index: Index, guard: Guard) -> Values:
+        def load(offset: SSAValue, *mask: SSAValue) -> Values:
+            type_ = tile_type(shape_of(offset), dtype_of(tensor))
+            return self.writer.add(kernel.LoadOp.make([self.inputs[tensor], offset, *mask], [type_]))
+
+        ranges = self.indices.ranges
+        bounds = self.indices.relevant(variables_in(ranges.simplify(offset_of(index, type_of(tensor).strides))), guard)
+        if guard and not ranges.proves_le(1, type_of(tensor).numel):  # in an empty tensor, no offset is safe
+            bounds = self.indices.relevant(variables_in(*index).union(*(bound.variables for bound in guard)), guard)
+        return self._access(tensor, index, bounds, load)
+
+    def _pad(self, op: prim.PadOp, index: Index, source_index: Index, guard: Guard) -> SSAValue:
+        ranges, sizes = self.indices.ranges, shape_of(op.source)
+        if any(ranges.proves_le(at, -1) or ranges.proves_le(size, at) for at, size in zip(source_index, sizes)):
+            return self.at(op.fill, index, guard)
+        bounds = [bound for at, size in zip(source_index, sizes) for bound in self.indices.within(at, size)]
+        inside = self.at(op.source, source_index, (*guard, *bounds))
+        mask = self.indices.mask(bounds)
+        if mask is None:
+            return inside
+        # Where one bound decides, the fill is needed only beyond it, which saves its loads in a concatenation.
+        return self.writer.apply("select", mask, inside, self.at(op.fill, index, (*guard, *_beyond(bounds))))
+
+    def _gather(self, op: prim.GatherOp, index: Index, guard: Guard) -> SSAValue:
+        writer, indices = self.writer, self.indices
+        loaded = [indices.bind("position", self.at(tensor, index, guard)) for tensor in op.indices]
+        depends_on = variables_in(*index)
+        needed = indices.mask(indices.relevant(depends_on, guard))
+        source_index = []
+        for at, size in zip(compose(tuple(op.index), index), shape_of(op.source)):
+            if variables_in(at).isdisjoint(gathered(len(loaded))):
+                source_index.append(indices.ranges.simplify(at))
+                continue
+            position = indices.value(substitute(at, dict(zip(gathered(len(loaded)), loaded))))
+            is_valid = writer.apply(
+                "and", writer.apply("ge", position, 0), writer.apply("lt", position, indices.value(size))
+            )
+            is_wrong = writer.apply("not", is_valid)
+            writer.add(
+                kernel.FlagOp.make([self.fault_flag, writer.apply("and", needed, is_wrong) if needed else is_wrong])
+            )
+            self.fault = self.fault or op
+            variable = indices.bind("position", writer.cast(position, indices.dtype_for(size)), size)
+            is_read = writer.apply("and", needed, is_valid) if needed else is_valid
+            guard = (*guard, indices.given(variable, frozenset(), named(is_read, "valid")))
+            source_index.append(variable)
+        return self.at(op.source, tuple(source_index), guard)
+
+    def _sweep(self, op: prim.SweepOp, index: Index) -> Values:
+        strategy = self.strategy
+        assert isinstance(strategy, Sweep)
+        # A scan runs in whichever pass asks for it, and a reduction in the first that has its inputs.
+        phase = strategy.phase_of(index[op.dim]) if isinstance(op, prim.ScanOp) else max(map(self.phase, op.operands))
+        others = [at for dim, at in enumerate(index) if isinstance(op, prim.ReduceOp) or dim not in op.swept]
+        length = product(shape_of(op.inputs[0])[dim] for dim in op.swept)
+        if phase is None or length != self.op.length or not variables_in(*others) <= variables_in(strategy.row):
+            raise StepwellError(f"{op.name} does not run along the rows of @{self.op.sym_name}", source_of(op))
+        along = strategy.along(phase)
+        input_index = self.indices.ranges.simplify_all(swept_index(op, index, along))
+        inputs = [self.at(operand, input_index, ()) for operand in op.inputs]
+        if isinstance(op, prim.ScanOp):
+            return strategy.scan(op, inputs, phase)
+        assert isinstance(op, prim.ReduceOp)
+        return strategy.reduce(op, inputs, phase)
+
+
+def _beyond(bounds: list[Bound]) -> list[Bound]:
+    if len(bounds) != 1:
+        return []
+    position, limit, variables = bounds[0].position, bounds[0].limit, bounds[0].variables
+    return [Bound(position, 0, variables) if limit is None else Bound(position - limit, None, variables)]
+
+
+def _common_shape(values: Values) -> tuple[int, ...]:
+    return tuple(map(max, zip(*filter(None, map(shape_of, values)))))

@@ -1,0 +1,208 @@
+"""Index expressions and masks as kernel IR, in 32 bits where the ranges prove that to be enough."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import sympy
+from xdsl.ir import Block, SSAValue
+
+from ...dialects import scalar
+from ...ir.dtypes import DType
+from ...ir.op import name_value
+from ...ir.ranges import Ranges, linear_terms
+from ...ir.symbolic import (
+    FloorDiv,
+    Min,
+    Mod,
+    Size,
+    free_symbols,
+    is_size_symbol,
+    is_symbolic,
+    plain,
+    substitute,
+    symbol,
+)
+from ...ir.types import dtype_of, scalar_type, shape_of
+from .writer import Writer, named
+
+_I32_LIMIT = 2**31 - 2**20  # leaves room for the lanes of a tile that overhang its end
+
+
+@dataclass(frozen=True)
+class Bound:
+    """A condition that lanes must meet: `position < limit`, or `position >= 0` where there is no limit."""
+
+    position: Size
+    limit: Size | None
+    variables: frozenset[Size]
+
+
+def variables_in(*expressions: Size) -> frozenset[Size]:
+    return frozenset(found for found in free_symbols(*expressions) if not is_size_symbol(found))
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """A variable that takes `count` consecutive values in a tile."""
+
+    origin: Size  # the variable that holds the first of them
+    steps: SSAValue
+    count: int
+
+
+class Indices:
+    def __init__(self, writer: Writer, ranges: Ranges) -> None:
+        self.writer = writer
+        self.ranges = ranges
+        self.size_arguments = Block()
+        self.sizes: list[Size] = []
+        self.lanes: dict[Size, Lanes] = {}
+        self.bounds: list[Bound] = []  # that the variables themselves need, where tiles overhang
+        self._values: dict[Size, SSAValue] = {}
+        self._given: dict[Bound, SSAValue] = {}
+
+    def dtype_for(self, *expressions: Size) -> DType:
+        """The type that holds each expression, and every partial sum of its terms."""
+        for expression in expressions:
+            terms = sympy.Add.make_args(expression) if is_symbolic(expression) else [expression]
+            if sum(max(map(abs, self.ranges.bounds(term))) for term in terms) >= _I32_LIMIT:
+                return DType.i64
+        return DType.i32
+
+    def bind(self, name: str, value: SSAValue, extent: Size | None = None) -> Size:
+        """A new variable that stands for `value`."""
+        variable = symbol(f"v{len(self._values)}_{name}")
+        self._values[variable] = named(value, name)
+        if extent is not None:
+            self.ranges = self.ranges.with_variables({variable: extent})
+        return variable
+
+    def bind_lanes(self, name: str, origin: SSAValue, shape: Sequence[int], extent: Size) -> Size:
+        steps = self.writer.lanes(shape, "lanes")
+        variable = self.bind(name, self.writer.apply("add", origin, steps), extent)
+        self.lanes[variable] = Lanes(self.bind("origin", origin), steps, max(shape))
+        return variable
+
+    def require(self, variable: Size, limit: Size | None) -> None:
+        self.bounds.append(Bound(variable, limit, frozenset([variable])))
+
+    def given(self, variable: Size, depends_on: frozenset[Size], holds: SSAValue) -> Bound:
+        """A bound whose value is already computed."""
+        bound = Bound(variable, None, depends_on | {variable})
+        self._given[bound] = holds
+        return bound
+
+    def value(self, expression: Size) -> SSAValue:
+        writer, dtype = self.writer, self.dtype_for(expression)
+        expression = plain(expression)
+        if not is_symbolic(expression):
+            return writer.constant(expression, dtype)
+        if expression.is_Symbol:
+            return self._values[expression] if expression in self._values else self._size(expression)
+        if expression.is_Add:
+            return self._sum(expression.args, dtype)
+        arguments = [expression.base] * int(expression.exp) if expression.is_Pow else expression.args
+        values = [self.value(argument) for argument in arguments]
+        widest = max([dtype, *map(dtype_of, values)], key=lambda dtype: dtype.bits)
+        values = [writer.cast(value, widest) for value in values]
+        if expression.is_Mul or expression.is_Pow:
+            values.sort(key=lambda value: (scalar.constant_of(value) is not None, bool(shape_of(value))))
+            result = reduce(lambda left, right: writer.apply("mul", left, right), values)
+        elif isinstance(expression, FloorDiv | Mod):
+            result = self._divide(expression, *values)
+        else:
+            result = writer.apply("min" if isinstance(expression, Min) else "max", *values)
+        return writer.cast(result, dtype)
+
+    def _size(self, size: Size) -> SSAValue:
+        if size not in self.sizes:
+            self.sizes.append(size)
+            name_value(self.size_arguments.insert_arg(scalar_type(DType.i64), len(self.sizes) - 1), size.name)
+        return self.writer.cast(self.size_arguments.args[self.sizes.index(size)], self.dtype_for(size))
+
+    def _sum(self, terms: Iterable[Size], dtype: DType) -> SSAValue:
+        writer = self.writer
+        parts = [(term.could_extract_minus_sign(), term) for term in sorted(terms, key=str)]
+        values = [
+            (subtracts, writer.cast(self.value(-term if subtracts else term), dtype)) for subtracts, term in parts
+        ]
+        # What does not vary in a loop or across a tile is added up first.
+        values.sort(
+            key=lambda part: (
+                writer.stage_of(part[1]),
+                shape_of(part[1])[::-1],
+                scalar.constant_of(part[1]) is not None,
+            )
+        )
+        first = next((part for part in values if not part[0]), (False, writer.constant(0, dtype)))
+        total = first[1]
+        for subtracts, value in (part for part in values if part is not first):
+            total = writer.apply("sub" if subtracts else "add", total, value)
+        return total
+
+    def _divide(self, expression: Size, dividend: SSAValue, divisor: SSAValue) -> SSAValue:
+        writer, is_mod = self.writer, isinstance(expression, Mod)
+        result = writer.apply("rem" if is_mod else "quot", dividend, divisor)
+        if all(self.ranges.proves_le(0, plain(argument)) for argument in expression.args):
+            return result
+        # The hardware rounds towards zero, and index expressions round down.
+        rest = writer.apply("rem", dividend, divisor)
+        differs = writer.apply("lt", writer.apply("xor", rest, divisor), 0)
+        overshoots = writer.apply("and", writer.apply("ne", rest, 0), differs)
+        corrected = writer.apply("add", rest, divisor) if is_mod else writer.apply("sub", result, 1)
+        return writer.apply("select", overshoots, corrected, result)
+
+    def within(self, position: Size, extent: Size) -> list[Bound]:
+        """The bounds that keep `position` in `extent`, without those that always hold."""
+        limits = [None] * (not self.ranges.proves_le(0, position)) + [extent] * (
+            not self.ranges.proves_le(position + 1, extent)
+        )
+        return [Bound(position, limit, variables_in(position)) for limit in limits]
+
+    def relevant(self, variables: frozenset[Size], extra: Sequence[Bound] = ()) -> list[Bound]:
+        """The bounds that bear on `variables`, directly or through one another."""
+        candidates = [*self.bounds, *extra]
+        while True:
+            chosen = [bound for bound in candidates if not bound.variables or bound.variables & variables]
+            if (reached := variables.union(*(bound.variables for bound in chosen))) == variables:
+                return chosen
+            variables = reached
+
+    def mask(self, bounds: Sequence[Bound]) -> SSAValue | None:
+        mask = self.writer.all_of(
+            [self._given.get(bound) or self._test(bound.position, bound.limit) for bound in bounds]
+        )
+        return mask and named(mask, "mask")
+
+    def _test(self, position: Size, limit: Size | None) -> SSAValue:
+        if limit is None:
+            return self.writer.apply("ge", self.value(position), 0)
+        return self.writer.apply("lt", self.value(position), self.value(limit))
+
+    def is_uniform(self, bound: Bound, variable: Size, width: int) -> bool:
+        """Whether a bound treats alike the lanes of each vector of `width` along `variable`."""
+        if variable not in bound.variables:
+            return True
+        return (
+            bound not in self._given
+            and self.ranges.is_multiple(bound.position - variable, width)
+            and self.ranges.is_multiple(bound.limit or 0, width)
+        )
+
+    def everywhere(self, bounds: Sequence[Bound]) -> SSAValue | None:
+        """A scalar that says whether all lanes of the tile meet `bounds`, if testing the corners can tell."""
+        corners = []
+        for bound in bounds:
+            worst = {}
+            for atom, step in linear_terms(bound.position).items():
+                if atom in self.lanes and isinstance(step, int):
+                    is_last = (step > 0) == (bound.limit is not None)
+                    worst[atom] = self.lanes[atom].origin + (self.lanes[atom].count - 1) * is_last
+                elif any(shape_of(self._values[variable]) for variable in variables_in(atom)):
+                    return None
+            if bound in self._given:
+                return None
+            corners.append(self._test(substitute(bound.position, worst), bound.limit))
+        whole = self.writer.all_of(corners)
+        return whole and named(whole, "whole")

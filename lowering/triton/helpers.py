@@ -1,0 +1,50 @@
+"""The few Triton functions that kernels share. A kernel's file holds those that it uses."""
+
+HELPERS = {
+    "publish": '''
+@triton.jit
+def publish(pointer, bits):
+    """Stores 32 bits and a ready flag as one word, so that a reader needs no fence."""
+    tl.atomic_xchg(pointer, bits.to(tl.uint32).to(tl.int64) | (1 << 32), sem="relaxed")
+''',
+    "peek": '''
+@triton.jit
+def peek(pointer, mask):
+    """Published words as they are now. Masked lanes count as ready."""
+    return tl.load(pointer, mask, other=1 << 32, volatile=True)
+''',
+    "wait": '''
+@triton.jit
+def wait(pointer, word):
+    """The 32 bits of each word, once it is ready. Each thread spins on its own, with no barrier in the loop."""
+    return tl.inline_asm_elementwise(
+        """{
+        .reg .pred pending; .reg .b64 word;
+        mov.b64 word, $2;
+        again:
+        setp.eq.b64 pending, word, 0;
+        @pending ld.relaxed.gpu.global.b64 word, [$1];
+        @pending bra again;
+        cvt.u32.u64 $0, word;
+        }""",
+        "=r,l,l",
+        [pointer, word],
+        dtype=tl.uint32,
+        is_pure=False,
+        pack=1,
+    )
+''',
+    "raise_flag": '''
+@triton.jit
+def raise_flag(pointer, condition):
+    """Sets a flag if the condition holds in any lane, without the reduction or layout change that a store needs."""
+    tl.inline_asm_elementwise(
+        "{ .reg .pred set; setp.ne.u32 set, $2, 0; @set st.global.u32 [$1], 1; mov.u32 $0, 0; }",
+        "=r,l,r",
+        [pointer, condition.to(tl.int32)],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+''',
+}
