@@ -18,12 +18,14 @@ from .dialects.aten import AtenCallOp
 from .dialects.calls import CallOp
 from .dialects.program import DEFAULT_PROCESSORS, kernels_of, main_of, signature_of, top_level
 from .dialects.text import make_context
-from .ir.builder import erase
+from .ir.builder import erase, terminator
 from .ir.errors import StepwellError
+from .ir.literals import leaves
 from .ir.op import source_of
 from .ir.passes import AfterPass, Pipeline, resolve_pipeline, run_pipeline
 from .ir.remarks import collect_remarks, remark
-from .ir.types import TensorType
+from .ir.symbolic import free_symbols
+from .ir.types import TensorType, sizes_in
 from .lowering.importer import Program, read_program
 from .lowering.launcher import emit_host
 from .lowering.pipeline import PASSES, complete, default_pipeline
@@ -133,6 +135,7 @@ def compile_program(
         program = to_device(program, device)
     report = Report([], [], [], {})
     module = program.module.clone()
+    _return_sizes_of_outputs(module)
     aten = Level(module.clone()) if _is_as_imported(module) else None
     _set_target(module, device or _device_of_examples(program))
 
@@ -187,6 +190,20 @@ def _is_as_imported(module: ModuleOp) -> bool:
     return all(op.dialect_name() in ("aten", "func") or isinstance(op, host.GuardOp) for op in ops)
 
 
+def _return_sizes_of_outputs(module: ModuleOp) -> None:
+    """Where an output is a data-dependent size that no result shows, `@main` also returns the value that shows it."""
+    main = main_of(module)
+    block, end = main.body.block, terminator(main.body.block)
+    shown = free_symbols(*(size for type_ in block.arg_types for size in sizes_in(type_)))
+    shown |= {size for type_ in end.operand_types for size in sizes_in(type_)}
+    missing = free_symbols(*leaves(signature_of(module).outputs)) - shown
+    for value in (result for op in block.ops for result in op.results) if missing else ():
+        if revealed := missing & free_symbols(*sizes_in(value.type)):
+            missing -= revealed
+            end.operands = [*end.operands, value]
+            main.update_function_type()
+
+
 def _set_target(module: ModuleOp, device: torch.device | None) -> None:
     """With no GPU to ask, a target in the text stands, so that a dump continues to the same kernels."""
     targets = top_level(module, host.TargetOp)
@@ -237,6 +254,8 @@ def _emit_kernels(module: ModuleOp) -> dict[str, Kernel]:
 def _remark_on_options(options: Options) -> None:
     if options.backend == "cutedsl":
         remark("emit", "there is no CuteDSL back end yet, so all kernels go to Triton")
+    if options.pipeline is not None and options.numerics != "fused":
+        remark("pipeline", f"the passes given decide where values are rounded, not numerics={options.numerics!r}")
     if options.autotune:
         remark("schedule", "there is no autotuner yet, so schedules are chosen by heuristics")
 

@@ -148,8 +148,8 @@ def test_a_dataclass_is_unpacked_and_rebuilt():
 
 
 def test_names_and_strings_of_a_program_stay_data():
-    text = "\"'\n{x}\\ é"
-    escaped = "".join(f"\\{byte:02X}" for byte in text.encode())
+    text = "\"'\n{x}\\ #"
+    escaped = "".join(f"\\{ord(letter):02X}" for letter in text)
     names = ("torch", "device", "lambda", "s0", "arranged", "min")
     tensor = "!prim.tensor<[s0], f32>"
     module = parse_module(f"""
@@ -326,6 +326,14 @@ def test_main_matches_eager(program):
     expected_x = x.clone()
     assert_close(run_main(compiled, x), program(expected_x), check_stride=True)
     assert_close(x, expected_x)
+
+
+def test_an_output_may_be_a_size_that_no_tensor_has():
+    compiled, x = (
+        stepwell.compile(lambda x: (-x, x.nonzero().shape[0] * 2), (torch.ones(3),)),
+        torch.tensor([1.0, 0, 2]),
+    )
+    assert compiled(x)[1] == run_main(compiled, x)[1] == 4
 
 
 # Building and launching

@@ -8,7 +8,8 @@ from ...dialects import host, prim
 from ...dialects.calls import CallOp
 from ...dialects.program import is_eager, main_of, ranges_of
 from ...ir.errors import StepwellError
-from ...ir.op import source_of
+from ...ir.literals import leaves
+from ...ir.op import Op, source_of
 from ...ir.symbolic import Size, free_symbols
 from ...ir.types import TensorType, type_of
 from .sizes import bind_sizes, sightings, stride_sightings
@@ -42,7 +43,16 @@ class BodyEmitter:
 
     def _emit_ops(self, block: Block) -> None:
         for op in block.ops:
+            self._check_sizes_are_known(op)
             self._emit(op)
+
+    def _check_sizes_are_known(self, op: Operation) -> None:
+        used = list(leaves(op.settings())) if isinstance(op, Op) else []
+        if isinstance(op, host.AllocOp | host.ViewOp):
+            used += type_of(op.result).shape + type_of(op.result).strides
+        if unknown := free_symbols(*used) - self.known:
+            message = f"{op.name} uses the size {unknown.pop()}, which no input or earlier call gives"
+            raise StepwellError(message, source_of(op))
 
     def _emit(self, op: Operation) -> None:
         code, literal, operands = self.code, self.code.literal, self._operands(op)
