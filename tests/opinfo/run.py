@@ -1,0 +1,136 @@
+"""Runs PyTorch's OpInfo samples through Stepwell, and fails if an entry is wrong or crashes.
+
+python tests/opinfo/run.py 'nn.functional.*_loss' sum --engine gpu --workers 16 --json results.jsonl
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import sys
+import time
+from collections import Counter, deque
+from dataclasses import asdict
+from fnmatch import fnmatchcase
+from multiprocessing.connection import wait
+
+import torch
+from entries import DTYPES, ENTRIES, VERDICTS, Outcome, Settings, run_entry
+
+ENTRY_SECONDS = 120  # after which a worker counts as hung
+
+
+def serve(connection, settings):
+    torch.set_num_threads(1)
+    while True:
+        outcome = run_entry(connection.recv(), settings)
+        connection.send((outcome, _is_healthy(settings)))
+
+
+def _is_healthy(settings):
+    """An illegal access or a failed assertion on a GPU spoils the process for good."""
+    try:
+        return torch.ones(1, device=settings.device).item() == 1
+    except RuntimeError:
+        return False
+
+
+class Worker:
+    def __init__(self, settings):
+        # Forking saves importing the database again, but CUDA does not survive it.
+        context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "fork")
+        self.connection, theirs = context.Pipe()
+        self.process = context.Process(target=serve, args=(theirs, settings), daemon=True)
+        self.process.start()
+        theirs.close()
+
+    def start(self, name):
+        self.name, self.deadline = name, time.monotonic() + ENTRY_SECONDS
+        self.connection.send(name)
+
+    def finish(self):
+        """The outcome, and whether this worker can take another entry."""
+        if not self.connection.poll():
+            return Outcome(self.name, "crash", f"no result after {ENTRY_SECONDS} s"), False
+        try:
+            return self.connection.recv()
+        except (EOFError, ConnectionError):
+            self.process.join()
+            return Outcome(self.name, "crash", f"the worker ended with status {self.process.exitcode}"), False
+
+    def stop(self):
+        self.process.kill()
+        self.process.join()
+
+
+def run_all(names, settings, workers, seconds):
+    """Yields outcomes as they come, until all are in or the time is up."""
+    waiting, idle, busy, end = deque(names), [], [], time.monotonic() + seconds
+    try:
+        while (waiting or busy) and time.monotonic() < end:
+            while waiting and len(busy) < workers:
+                busy.append(idle.pop() if idle else Worker(settings))
+                busy[-1].start(waiting.popleft())
+            ready = wait([worker.connection for worker in busy], timeout=1)
+            for worker in [each for each in busy if each.connection in ready or each.deadline < time.monotonic()]:
+                outcome, is_usable = worker.finish()
+                busy.remove(worker)
+                idle.append(worker) if is_usable else worker.stop()
+                yield outcome
+    finally:
+        for worker in idle + busy:
+            worker.stop()
+
+
+def describe(outcome):
+    detail = outcome.reason or " ".join(outcome.fallbacks or outcome.library_calls)
+    return f"{outcome.verdict:12} {outcome.name} {detail}"
+
+
+def summarise(outcomes, names):
+    fallbacks = Counter(op.removeprefix("aten.") for outcome in outcomes for op in outcome.fallbacks)
+    if fallbacks:
+        print("\ncommonest fallbacks:", ", ".join(f"{op} ({count})" for op, count in fallbacks.most_common(20)))
+    for verdict in ("strides", "crash", "wrong"):
+        for outcome in sorted((each for each in outcomes if each.verdict == verdict), key=lambda each: each.name):
+            print(describe(outcome))
+    counts = Counter(outcome.verdict for outcome in outcomes)
+    print(f"\n{len(outcomes)} of {len(names)} entries ran, on {sum(each.checked for each in outcomes)} samples", end="")
+    print(f" ({sum(each.skipped for each in outcomes)} more were skipped: PyTorch cannot run or export them)")
+    for verdict, meaning in VERDICTS.items():
+        print(f"{counts[verdict]:5} {meaning}")
+    return counts["crash"] + counts["wrong"] == 0 and len(outcomes) == len(names)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("patterns", nargs="*", default=["*"], help="names of entries, with shell wildcards")
+    parser.add_argument("--engine", choices=["kernel", "gpu"], default="gpu" if torch.cuda.is_available() else "kernel")
+    parser.add_argument("--workers", type=int, default=os.cpu_count())
+    parser.add_argument("--samples", type=int, default=3, help="for each dtype")
+    parser.add_argument("--dtypes", default=",".join(DTYPES))
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--assemble", action="store_true", help="also build the kernels for sm_90")
+    parser.add_argument("--json", default=os.devnull, metavar="FILE", help="gets one line for each entry")
+    parser.add_argument("--seconds", type=float, default=float("inf"), metavar="LIMIT")
+    parser.add_argument("-v", "--verbose", action="store_true", help="print each entry as it ends")
+    args = parser.parse_args()
+    if args.engine == "gpu" and not torch.cuda.is_available():
+        parser.error("--engine gpu needs a CUDA device")
+    names = [name for name in ENTRIES if any(fnmatchcase(name, pattern) for pattern in args.patterns)]
+    if not names:
+        parser.error("no entry matches")
+
+    settings = Settings(args.engine, args.samples, args.seed, tuple(args.dtypes.split(",")), args.assemble)
+    outcomes = []
+    with open(args.json, "w") as log:
+        for outcome in run_all(names, settings, max(args.workers, 1), args.seconds):
+            outcomes.append(outcome)
+            print(json.dumps(asdict(outcome)), file=log, flush=True)
+            if args.verbose:
+                print(f"{outcome.seconds:5.1f} s {describe(outcome)}", flush=True)
+    return 0 if summarise(outcomes, names) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
