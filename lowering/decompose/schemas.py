@@ -1,7 +1,7 @@
 """What PyTorch's schemas say of an op: its arguments, what it mutates and aliases, and whether it has other effects."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 
 from ... import torch_api
 from ...ir.errors import StepwellError
+from .registry import VIEW_RULES, Rule
 from .tensors import Unsupported
 
 # Products, convolutions, attention, sorting and collectives are called on purpose. Any other call is a fallback.
@@ -32,6 +33,12 @@ _UNDECLARED_UPDATES = {
     "_batch_norm_impl_index": "training",
     "instance_norm": "use_input_stats",
 }
+# Whether these give a view or a copy depends on the strides of their input.
+_MAY_COPY = {"reshape", "reshape_as", "flatten", "ravel", "contiguous"}
+_CHANGES_METADATA = {
+    *("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_"),
+    *("resize_", "resize_as_", "set_"),
+}
 # The result's type already shows what these arguments ask for.
 _SHOWN_BY_RESULT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
 
@@ -43,6 +50,7 @@ class Schema:
     returns_alias: bool = False
     returns_written: bool = False  # its results are the arguments that it mutates
     is_ordered: bool = True
+    overload: str = ""  # for an `out=` form, the overload that returns its results instead
 
     @property
     def op_name(self) -> str:
@@ -55,7 +63,32 @@ class Schema:
 
     @property
     def is_in_place(self) -> bool:
-        return self.written_parameters() == [parameter.name for parameter in self.parameters[:1]] != []
+        first = [parameter.name for parameter in self.parameters[:1] if not parameter.kwarg_only]
+        return self.written_parameters() == first != []
+
+    @property
+    def may_copy(self) -> bool:
+        return self.callee.startswith("aten.") and self.op_name in _MAY_COPY
+
+    @property
+    def changes_metadata(self) -> bool:
+        return self.callee.startswith("aten.") and self.op_name in _CHANGES_METADATA
+
+    @property
+    def reads_storage(self) -> bool:
+        """Whether the op addresses the memory under its input, rather than its elements."""
+        return self.callee.startswith(("aten.as_strided", "aten.resize_"))
+
+    @property
+    def has_view_rule(self) -> bool:
+        return self.rule_in(VIEW_RULES) is not None
+
+    @property
+    def may_autocast(self) -> bool:
+        """Autocast leaves alone views, conversions, and ops that write to an argument."""
+        if self.callee.startswith(_HOST_WORK) or self.written_parameters():
+            return False
+        return self.is_library or not (self.returns_alias or self.has_view_rule)
 
     def rule_names(self) -> tuple[str, ...]:
         """The names under which a rule for this op may stand, the most specific first."""
@@ -65,8 +98,13 @@ class Schema:
         if self.is_in_place:
             name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
         elif self.written_parameters():
-            return ()
+            return (f"{name}.{self.overload}", name) if self.overload else ()
         return ".".join([name, *overload]), name
+
+    def rule_in(self, table: dict[str, Rule]) -> Rule | None:
+        if table is VIEW_RULES and self.overload:
+            return None
+        return next((table[name] for name in self.rule_names() if name in table), None)
 
     def bind(self, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The arguments that were given, by name."""
@@ -74,7 +112,7 @@ class Schema:
 
     def written_parameters(self, given: dict[str, Any] | None = None) -> list[str]:
         if given and given.get(_UNDECLARED_UPDATES.get(self.op_name, "")):
-            return ["running_mean", "running_var"]
+            return [name for name in ("running_mean", "running_var") if given.get(name) is not None]
         return [item.name for item in self.parameters if item.alias_info and item.alias_info.is_write]
 
     def call(self, rule: Callable[..., Any], context: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -84,7 +122,7 @@ class Schema:
         positions, names = _accepted_by(rule)
         given = self.bind(args, kwargs)
         positional, named = [], {}
-        for parameter in self.parameters:
+        for parameter in _without_outputs(self.parameters):
             value = given.get(parameter.name, parameter.default_value)
             if not parameter.kwarg_only and len(positional) < positions:
                 positional.append(value)
@@ -105,17 +143,36 @@ def _accepted_by(rule: Callable[..., Any]) -> tuple[float, set[str]]:
     return count, {parameter.name for parameter in parameters}
 
 
+def _without_outputs(parameters: Sequence[Any]) -> list[Any]:
+    return [item for item in parameters if not (item.kwarg_only and item.alias_info and item.alias_info.is_write)]
+
+
+def _returning_overload(packet: Any, parameters: Sequence[Any]) -> str:
+    """The overload that takes the same arguments as an `out=` form but for its outputs, if there is one."""
+
+    def describe(items: Sequence[Any]) -> list[tuple[str, str]]:
+        return [(item.name, str(item.type)) for item in items if item.name not in _SHOWN_BY_RESULT]
+
+    inputs = _without_outputs(parameters)
+    for name in packet.overloads() if len(inputs) < len(parameters) else ():
+        if describe(torch_api.schema_of(getattr(packet, name)).arguments) == describe(inputs):
+            return name
+    return ""
+
+
 @cache
 def schema_of(callee: str) -> Schema:
     namespace, name, *overload = callee.split(".")
     if namespace in ("number", "higher_order"):
         return Schema(callee, is_ordered=namespace == "higher_order")
     try:
-        op = getattr(getattr(getattr(torch.ops, namespace), name), overload[0] if overload else "default")
+        packet = getattr(getattr(torch.ops, namespace), name)
+        op = getattr(packet, overload[0] if overload else "default")
     except (AttributeError, RuntimeError):
         raise StepwellError(f"PyTorch has no op '{callee}'; if it is a custom op, import its library first") from None
     schema = torch_api.schema_of(op)
     # Nothing is known of what a custom op does besides computing its results.
     is_ordered = namespace != "aten" or torch_api.is_random(op) or not schema.returns or "assert" in name
     writes = [item.alias_info.is_write for item in schema.returns if item.alias_info]
-    return Schema(callee, tuple(schema.arguments), False in writes, True in writes, is_ordered)
+    returning = _returning_overload(packet, schema.arguments)
+    return Schema(callee, tuple(schema.arguments), False in writes, True in writes, is_ordered, returning)

@@ -1,5 +1,31 @@
 """The lowering rules, by family. Importing a file registers its rules."""
 
-from . import factories, pointwise, reductions, scans, views
+from . import (
+    activations,
+    arithmetic,
+    compaction,
+    factories,
+    losses,
+    normalizations,
+    norms,
+    pointwise,
+    reductions,
+    scans,
+    special,
+    views,
+)
 
-__all__ = ["factories", "pointwise", "reductions", "scans", "views"]
+__all__ = [
+    "activations",
+    "arithmetic",
+    "compaction",
+    "factories",
+    "losses",
+    "normalizations",
+    "norms",
+    "pointwise",
+    "reductions",
+    "scans",
+    "special",
+    "views",
+]

@@ -5,7 +5,7 @@ from typing import Any
 
 from ....ir.dtypes import DType
 from ..registry import Call, rule
-from ..tensors import Tensor, Unsupported, apply, where
+from ..tensors import Tensor, apply, where
 from .promotion import promote
 
 
@@ -18,18 +18,29 @@ def pointwise(names: str, formula: Callable[..., Tensor], **promotion: bool) -> 
     rule(*names.split(), pointwise=True)(lower)
 
 
+def unary(names: str, formula: Callable[..., Tensor]) -> None:
+    """Registers a formula over one tensor, in the type that the result is computed in, and the op's other arguments."""
+
+    def lower(call: Call, x: Tensor, *settings: Any) -> Tensor:
+        return formula(x.to(call.dtype).widen(), *settings)
+
+    rule(*names.split(), pointwise=True)(lower)
+
+
 def _table_op(name: str) -> Callable[..., Tensor]:
     return lambda *operands: apply(name, *operands)
 
 
-for _name in "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt erf erfc erfinv lgamma hypot copysign".split():
+for _name in ("exp", "log", "log2", "log10", "sqrt", "rsqrt", "hypot", "copysign"):
     pointwise(_name, _table_op(_name), to_float=True)
+for _name in ("exp2", "expm1", "log1p", "erf", "erfc", "erfinv"):
+    pointwise(f"{_name} special_{_name}", _table_op(_name), to_float=True)
+pointwise("lgamma special_gammaln", _table_op("lgamma"), to_float=True)
 for _name in ("sin", "cos", "tan", "sinh", "cosh", "tanh"):
     pointwise(_name, _table_op(_name), to_float=True)
     pointwise(f"a{_name} arc{_name}", _table_op(f"a{_name}"), to_float=True)
 pointwise("atan2 arctan2", _table_op("atan2"), to_float=True)
 pointwise("reciprocal", lambda x: 1.0 / x, to_float=True)
-pointwise("sigmoid special_expit", lambda x: 1.0 / (1.0 + apply("exp", -x)), to_float=True)
 
 pointwise("mul multiply", _table_op("mul"))
 pointwise("neg negative", _table_op("neg"))
@@ -111,19 +122,38 @@ def _div(call: Call, x: Any, y: Any, *, rounding_mode: str | None = None) -> Ten
     return apply("trunc", (x / y).to(call.dtype).widen()) if x.dtype.is_float else apply("quot", x, y)
 
 
+def power(x: Tensor, exponent: Any) -> Tensor:
+    """`x` to a tensor or a number. The numbers that eager singles out get the same products and roots as there."""
+    if isinstance(exponent, int | float):
+        if exponent in (range(-2, 4) if x.dtype.is_float else range(65)):
+            result, square, bits = x.like(1), x, abs(int(exponent))
+            while bits:
+                result, square, bits = square * result if bits & 1 else result, square * square, bits >> 1
+            return 1.0 / result if exponent < 0 else result
+        if abs(exponent) == 0.5:
+            return apply("sqrt" if exponent > 0 else "rsqrt", x)
+    if x.dtype.is_float:
+        return apply("pow", x, exponent)
+    return _integer_power(x, exponent if isinstance(exponent, Tensor) else x.like(exponent))
+
+
+def _integer_power(x: Tensor, exponent: Tensor) -> Tensor:
+    """Squares once for each bit. Every bit counts, since the product wraps around."""
+    result, square = x.like(1), x
+    for bit in range(int(x.dtype.highest).bit_length()):
+        result, square = where((exponent & (1 << bit)).ne(0), result * square, result), square * square
+    return where((exponent < 0) & x.ne(1) & x.ne(-1), 0, result)
+
+
 @rule("pow", pointwise=True)
 def _pow(call: Call, base: Any, exponent: Any) -> Tensor:
     x, y = promote(call, base, exponent)
-    if isinstance(exponent, int | float) and exponent == int(min(max(exponent, -2), 3 if x.dtype.is_float else 64)):
-        result, square, bits = x.like(1), x, abs(int(exponent))
-        while bits:
-            result, square, bits = result * square if bits & 1 else result, square * square, bits >> 1
-        return 1.0 / result if exponent < 0 else result
-    if not x.dtype.is_float:
-        raise Unsupported("it raises integers to a power that is not a small constant")
-    if isinstance(exponent, float) and abs(exponent) == 0.5:
-        return apply("sqrt" if exponent > 0 else "rsqrt", x)
-    return apply("pow", x, y)
+    return power(x, y if isinstance(exponent, Tensor) else exponent)
+
+
+@rule("float_power", pointwise=True)
+def _float_power(call: Call, base: Any, exponent: Any) -> Tensor:
+    return power(as_tensor(call, base), exponent.to(call.dtype) if isinstance(exponent, Tensor) else exponent)
 
 
 @rule("clamp", "clip", pointwise=True)

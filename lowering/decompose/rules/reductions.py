@@ -44,6 +44,10 @@ def total(x: Tensor, axes: Sequence[int]) -> Tensor:
     return reduce([x], axes, "add", [0])[0]
 
 
+def average(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return total(x, axes) / count_of(x, axes)
+
+
 def extreme(x: Tensor, axes: Sequence[int], name: str) -> Tensor:
     return reduce([x.widen()], axes, name, [x.dtype.lowest if name == "max" else x.dtype.highest])[0]
 
@@ -56,8 +60,31 @@ def _sum(call: Call, x: Tensor, axes: Axes = None, keepdim: bool = False) -> Ten
 
 @rule("mean")
 def _mean(call: Call, x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
-    axes = axes_of(x, axes)
-    return (total(accumulator(x, call.dtype), axes) / count_of(x, axes)).reshape(call.shape)
+    return average(accumulator(x, call.dtype), axes_of(x, axes)).reshape(call.shape)
+
+
+def _without_nans(x: Tensor) -> Tensor:
+    return where(x.isnan(), 0, x) if x.dtype.is_float else x
+
+
+@rule("nansum")
+def _nansum(call: Call, x: Tensor, axes: Axes, keepdim: bool) -> Tensor:
+    return _sum(call, _without_nans(x), axes)
+
+
+@rule("nanmean")
+def _nanmean(call: Call, x: Tensor, axes: Axes, keepdim: bool) -> Tensor:
+    summed = _nansum(call, x, axes, keepdim)
+    return summed / count_true(~x.isnan(), axes_of(x, axes)).to(summed.dtype).reshape(call.shape)
+
+
+def count_true(mask: Tensor, axes: Sequence[int]) -> Tensor:
+    return total(accumulator(mask, DType.i64, summed=count_of(mask, axes)), axes)
+
+
+@rule("count_nonzero")
+def _count_nonzero(call: Call, x: Tensor, axes: Axes) -> Tensor:
+    return count_true(x.to(DType.i1), axes_of(x, axes)).reshape(call.shape)
 
 
 @rule("prod")
@@ -104,10 +131,15 @@ _register_extremes("max", "any")
 _register_extremes("min", "all")
 
 
+@rule("aminmax")
+def _aminmax(call: Call, x: Tensor, *, dim: int | None = None, keepdim: bool = False) -> list[Tensor]:
+    return [extreme(x, axes_of(x, dim), name).reshape(call.shape) for name in ("min", "max")]
+
+
 def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
     """The mean, and the sum of squared distances from it."""
     if _is_read_once(x, axes) or 0 in x.shape:
-        mean = total(x, axes) / count_of(x, axes)
+        mean = average(x, axes)
         return mean, total((x - mean) * (x - mean), axes)
 
     def combine(left: Sequence[Tensor], right: Sequence[Tensor]) -> list[Tensor]:  # Chan, Golub and LeVeque's update
@@ -117,7 +149,8 @@ def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
         mean = where(abs(step) < math.inf, left[0] + step * share, where(right[2].eq(0), left[0], mean))
         return [mean, left[1] + right[1] + step * left[2] * (step * share), count]
 
-    mean, squares, count = reduce([x, x.like(0.0), x.like(1.0)], axes, combine, [0.0, 0.0, 0.0])
+    # One element's squared distance from itself is 0, or NaN if it is infinite.
+    mean, squares, count = reduce([x, x - x, x.like(1.0)], axes, combine, [0.0, 0.0, 0.0])
     return where(count.eq(0), math.nan, mean), squares
 
 
@@ -178,6 +211,20 @@ def softmax(call: Call, x: Tensor, dim: int, *_: Any) -> Tensor:
     x = x.to(call.dtype).widen()
     peak, scaled_total = exponential_sum(x, axes_of(x, dim))
     return decay(x - peak) * (1.0 / scaled_total)
+
+
+@rule("_safe_softmax")
+def _safe_softmax(call: Call, x: Tensor, dim: int) -> Tensor:
+    """A row that is masked out altogether gives zeros."""
+    x = x.to(call.dtype).widen()
+    peak, scaled_total = exponential_sum(x, axes_of(x, dim))
+    return where(peak.eq(-math.inf), 0.0, decay(x - peak) * (1.0 / scaled_total))
+
+
+@rule("_softmax_backward_data")
+def _softmax_backward(call: Call, gradient: Tensor, output: Tensor, dim: int, input_dtype: Any) -> Tensor:
+    gradient, output = gradient.widen(), output.widen()
+    return output * (gradient - total(gradient * output, axes_of(output, dim)))
 
 
 @rule("log_softmax", "_log_softmax", "special_log_softmax")
