@@ -28,6 +28,10 @@ def _check_expressions(expressions: list[Size], variables: Index) -> None:
         require(is_size_symbol(found) or found in variables, f"the index uses {found}, which does not exist here")
 
 
+def _check_order(order: list[int] | None, rank: int) -> None:
+    require(order is None or sorted(order) == list(range(rank)), "the order must list each dimension once")
+
+
 class PureOp(Op):
     REMOVABLE: ClassVar[bool] = True
 
@@ -89,6 +93,36 @@ class GatherOp(IndexedOp):
     def check(self) -> None:
         super().check()
         require(all(dtype_of(index) in (DType.i32, DType.i64) for index in self.indices), "indices are i32 or i64")
+
+
+@define
+class ScatterOp(PureOp):
+    """`target`, with `source[d0, d1, ...]` written at `index` wherever `mask` holds. The index is as a gather's.
+
+    Of several writes to one place, any may win. Inside a fusion, `order` is as a `materialize`'s, and the target is an
+    argument that the kernel overwrites.
+    """
+
+    name = "prim.scatter"
+
+    target = operand_def(TensorType)
+    source = operand_def(TensorType)
+    mask = operand_def(TensorType)
+    indices = var_operand_def(TensorType)
+    result = result_def(TensorType)
+    index: list[Size] = setting()
+    order: list[int] | None = setting(None)
+
+    def check(self) -> None:
+        shape = shape_of(self.source)
+        require(self.result.type == self.target.type, "the result must have the target's type")
+        require(dtype_of(self.source) is dtype_of(self.target), "the source must have the target's dtype")
+        require(dtype_of(self.mask) is DType.i1, "the mask must be i1")
+        require(all(dtype_of(index) in (DType.i32, DType.i64) for index in self.indices), "indices are i32 or i64")
+        require(all(shape_of(other) == shape for other in self.operands[2:]), "operands must have the source's shape")
+        require(len(self.index) == len(shape_of(self.target)), "needs one index for each dimension of the target")
+        _check_expressions(self.index, dims(len(shape)) + gathered(len(self.indices)))
+        _check_order(self.order, len(shape))
 
 
 @define
@@ -188,7 +222,10 @@ class MaterializeOp(Op):
     def check(self) -> None:
         shape = shape_of(self.result)
         require((shape_of(self.source), dtype_of(self.source)) == (shape, dtype_of(self.result)), "types must agree")
-        require(self.order is None or sorted(self.order) == list(range(len(shape))), "order lists each dimension once")
+        _check_order(self.order, len(shape))
+
+
+StoreOp = MaterializeOp | ScatterOp
 
 
 @define
@@ -197,7 +234,8 @@ class PrimCallOp(CallOp):
 
     The operands listed in `updates` are copied first, and the changed copies follow the callee's own results. With
     `through`, the callee is a view of its first operand, and the result is that operand with the view overwritten.
-    An `ordered` call is random or has another effect: it keeps its place among its like, and is never dropped.
+    An `ordered` call is random, reveals a size or has another effect: it keeps its place among its like, and is never
+    dropped.
     """
 
     name = "prim.call"
@@ -223,7 +261,8 @@ class YieldOp(Op):
 class FusedOp(Op):
     """Ops that run as one kernel over `rows` × `length` positions. Without a reduction or scan, `length` is none.
 
-    Each yielded value is a `materialize`. Walked in its `order`, it has an element for each position or for each row.
+    Each yielded value is a `materialize` or a `scatter`. Walked in its `order`, its source has an element for each
+    position or for each row.
     """
 
     body = region_def("single_block")
@@ -236,9 +275,9 @@ class FusedOp(Op):
         return self.body.block
 
     @property
-    def stores(self) -> list[MaterializeOp]:
+    def stores(self) -> list[StoreOp]:
         assert self.block.last_op is not None
-        return [value.owner for value in self.block.last_op.operands if isinstance(value.owner, MaterializeOp)]
+        return [value.owner for value in self.block.last_op.operands if isinstance(value.owner, StoreOp)]
 
     def check(self) -> None:
         last = self.block.last_op
@@ -246,6 +285,10 @@ class FusedOp(Op):
         require(all(isinstance(type_, TensorType) for type_ in self.block.arg_types), "arguments must be tensors")
         allowed = ElementwiseOp | PureOp | MaterializeOp | YieldOp
         require(all(isinstance(op, allowed) for op in self.block.ops), "holds an op that cannot be in a kernel")
+        for op in self.block.ops:
+            is_last = isinstance(op, ScatterOp) and op.result.has_one_use() and op in self.stores
+            in_place = is_last and op.operands[0] in self.block.args and op.operands[0].has_one_use()
+            require(in_place or not isinstance(op, ScatterOp), "a scatter must alone use an argument, and be yielded")
         sweeps = any(isinstance(op, SweepOp) for op in self.block.ops)
         require(self.length is not None or not sweeps, "needs a length for its reductions and scans")
         _check_expressions([self.rows, self.length or 1], ())
@@ -303,6 +346,9 @@ class KernelOp(FusedOp):
 
 PRIM = Dialect(
     "prim",
-    [ViewOp, PadOp, GatherOp, IotaOp, ReduceOp, ScanOp, MaterializeOp, PrimCallOp, FusionOp, KernelOp, YieldOp],
+    [
+        *(ViewOp, PadOp, GatherOp, ScatterOp, IotaOp, ReduceOp, ScanOp),
+        *(MaterializeOp, PrimCallOp, FusionOp, KernelOp, YieldOp),
+    ],
     [TensorType, NumberType, LiteralAttr],
 )

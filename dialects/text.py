@@ -54,6 +54,11 @@ class _TrackingParser(Parser):
         self.positions[op] = start
         return op
 
+    def parse_optional_str_literal(self) -> str | None:
+        """xDSL takes a string with an escaped byte above 127 for binary data, though it prints UTF-8 that way."""
+        escaped = self.parse_optional_bytes_literal() if "\\" in self._current_token.text else None
+        return super().parse_optional_str_literal() if escaped is None else escaped.decode(errors="replace")
+
     def describe(self, position: int) -> str:
         line = self.text.count("\n", 0, position) + 1
         return f"{self.name}:{line}:{position - self.text.rfind(chr(10), 0, position)}"

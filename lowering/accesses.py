@@ -21,6 +21,11 @@ def is_fusible(op: object) -> bool:
     return is_pure and isinstance(op.results[0].type, TensorType)
 
 
+def read_operands(op: Operation) -> Sequence[SSAValue]:
+    """All operands but a scatter's target, which a kernel overwrites without reading."""
+    return op.operands[isinstance(op, prim.ScatterOp) :]
+
+
 def kernel_ranges(ranges: Ranges, rows: Size, length: Size | None) -> Ranges:
     return Ranges(ranges.sizes, ((ROW, rows), (ALONG, 1 if length is None else length)))
 
@@ -57,7 +62,7 @@ def trace_reads(
             pending += [(operand, index) for operand in op.operands[1:]]
             pending.append((op.source, ranges.simplify_all(compose(tuple(op.index), index))))
         elif isinstance(op, Operation):
-            pending += [(operand, index) for operand in reversed(op.operands)]
+            pending += [(operand, index) for operand in reversed(read_operands(op))]
     return reads
 
 
@@ -77,8 +82,9 @@ class Access:
         return ranges.hint(self.type.numel) * self.type.dtype.itemsize
 
 
-def store_index(kernel: prim.FusedOp, store: prim.MaterializeOp, row: Size = ROW, along: Size = ALONG) -> Index:
-    type_ = type_of(store.result)
+def store_index(kernel: prim.FusedOp, store: prim.StoreOp, row: Size = ROW, along: Size = ALONG) -> Index:
+    """The element of its source that a store takes at a kernel's position."""
+    type_ = type_of(store.source)
     length = None if type_.numel == kernel.rows else kernel.length
     return element_at(type_.shape, store.order or range(type_.rank), row, along, length)
 
@@ -87,9 +93,10 @@ def accesses_of(kernel: prim.FusedOp, sizes: Ranges) -> list[Access]:
     ranges = kernel_ranges(sizes, kernel.rows, kernel.length)
     stores = [(store.result, ranges.simplify_all(store_index(kernel, store))) for store in kernel.stores]
     loads = trace_reads(stores, ranges, lambda value: isinstance(value, BlockArgument))
+    dense = [(value, index) for value, index in stores if isinstance(value.owner, prim.MaterializeOp)]
     return [
         Access(type_of(value), ranges.simplify(offset_of(index, type_of(value).strides)), is_store)
-        for is_store, items in ((False, loads), (True, stores))
+        for is_store, items in ((False, loads), (True, dense))
         for value, index in items
     ]
 
@@ -109,4 +116,4 @@ def sweeps_memory_in_order(op: prim.SweepOp, sizes: Ranges) -> bool:
 
 
 def _is_sweep_or_stored(value: SSAValue) -> bool:
-    return not is_fusible(value.owner) or isinstance(value.owner, prim.SweepOp | prim.MaterializeOp)
+    return not is_fusible(value.owner) or isinstance(value.owner, prim.SweepOp | prim.StoreOp)

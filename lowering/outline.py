@@ -34,7 +34,12 @@ class Outline(ModulePass):
                     taken.add(kernel.sym_name)
                     Builder(op.body.block, before=main_of(op), location=fusion.location).add(kernel)
                 builder = Builder.before(fusion)
-                outputs = [builder.value(host.AllocOp.make([], [type_])) for type_ in fusion.result_types]
+                outputs = [
+                    fusion.inputs[body.args.index(store.target)]  # type: ignore[arg-type]
+                    if isinstance(store, prim.ScatterOp)
+                    else builder.value(host.AllocOp.make([], store.result_types))
+                    for store in kernel.stores
+                ]
                 builder.add(host.LaunchOp.make([*fusion.inputs, *outputs], kernel=names[key], outputs=len(outputs)))
                 replace(fusion, *outputs)
 

@@ -77,7 +77,7 @@ class _Scheduler:
         self.kernel, self.ranges, self.processors = kernel, ranges, processors
         self.accesses = accesses_of(kernel, ranges)
         self.rows, self.length = max(ranges.hint(kernel.rows), 1), max(ranges.hint(kernel.length or 1), 1)
-        largest = max(access.bytes(ranges) for access in self.accesses)
+        largest = max((access.bytes(ranges) for access in self.accesses), default=0)
         self.main = [access for access in self.accesses if 8 * access.bytes(ranges) >= largest]
         self.sweeps = [op for op in kernel.block.ops if isinstance(op, prim.SweepOp)]
         self.scans = [op for op in self.sweeps if isinstance(op, prim.ScanOp)]
@@ -98,7 +98,7 @@ class _Scheduler:
         for width in self._widths(self.accesses):
             if is_symbolic(width) and self.ranges.hint(width) >= 32:
                 return self._grid(width, 1024, 1024, "an operand is broadcast along a size that varies")
-        narrowest = min(access.type.dtype.itemsize for access in self.main)
+        narrowest = min((access.type.dtype.itemsize for access in self.main), default=4)
         full = 2048 if narrowest <= 2 else 1024
         tile = _clamp(next_power_of_two(self.rows // (2 * self.processors)), 256, full)
         tile = min(tile, max(next_power_of_two(self.rows), 32)) if isinstance(self.kernel.rows, int) else tile

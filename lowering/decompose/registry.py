@@ -19,6 +19,7 @@ RuleT = TypeVar("RuleT", bound=Rule)
 
 RULES: dict[str, Rule] = {}  # give a tensor for each result, which is then rounded to the result's dtype
 VIEW_RULES: dict[str, Rule] = {}  # take and give `Alias`es, or give None if the op copies with these arguments
+SIZING_RULES: dict[str, Rule] = {}  # for ops that reveal a size, which their rule must compute on the device
 POINTWISE: set[str] = set()  # the rules that may be used in the combine function of a scan
 
 
@@ -54,6 +55,10 @@ def _register(table: dict[str, Rule], names: tuple[str, ...]) -> Callable[[RuleT
 def rule(*names: str, pointwise: bool = False) -> Callable[[RuleT], RuleT]:
     POINTWISE.update(names if pointwise else ())
     return _register(RULES, names)
+
+
+def sizing_rule(*names: str) -> Callable[[RuleT], RuleT]:
+    return _register(SIZING_RULES, names)
 
 
 def view_rule(*names: str) -> Callable[[RuleT], RuleT]:

@@ -51,6 +51,7 @@ class _Planner:
         self.step_of: dict[object, Step] = {}
         self.position: dict[Step, int] = {}
         self.readers: dict[SSAValue, deque[tuple[Node, Index]]] = defaultdict(lambda: deque(maxlen=_SIBLINGS))
+        self.finisher: dict[Step, Node] = {}  # the first reduction of each group's results
         self.known_sizes = free_symbols(*(size for argument in block.args for size in sizes_in(argument.type)))
         self.fence: list[Operation] = []  # the last op that all later ones must follow
         self.last_effect: list[Operation] = []
@@ -77,7 +78,7 @@ class _Planner:
             self.fence = [op]
 
     def add_node(self, node: Node) -> None:
-        self._add(node.op, Group(Space.of(node), {node: own_order(node)}), [value.owner for value, _ in node.reads])
+        self._add(node.op, Group(Space.of(node), {node: own_order(node)}), [value.owner for value in node.needs])
         saved: Counter[Operation] = Counter()
         for value, _ in node.reads:
             if isinstance(value.owner, Operation) and value.owner in self.nodes:
@@ -92,6 +93,10 @@ class _Planner:
                 for sibling, at in self.readers[value]:
                     self._merge(sibling, node, [(End.reading(sibling, value, at), End.reading(node, value, index))])
                 self.readers[value].append((node, index))
+        # Reductions that finish what one kernel began are small, so their launches are most of their cost.
+        for producer in saved if isinstance(node.op, prim.ReduceOp) else ():
+            if (sibling := self.finisher.setdefault(self.step_of[producer], node)) is not node:
+                self._merge(sibling, node, [])
 
     def _bytes(self, value: SSAValue) -> int:
         return self.ranges.hint(type_of(value).numel) * type_of(value).dtype.itemsize
@@ -131,6 +136,10 @@ class _Planner:
         tensors = {value for node in members for value, _ in node.reads}
         if len(members) > _MOST_NODES or len(tensors) > _MOST_TENSORS or sum(node.cost for node in members) > _HEAVIEST:
             return "the kernel is large enough"
+        ops = {node.op for node in members}
+        for scatter in (op for op in ops if isinstance(op, prim.ScatterOp)):
+            if scatter.target.owner in ops or any(scatter.result in node.needs for node in members):
+                return "a scatter writes anywhere in its target, so that must be whole before it and after"
         scans = [node for node in members if isinstance(node.op, prim.ScanOp)]
         if len({node.op.reverse for node in scans if isinstance(node.op, prim.ScanOp)}) > 1:
             return "the two scans run in opposite directions"

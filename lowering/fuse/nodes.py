@@ -11,7 +11,7 @@ from ...ir.layout import Order, dense_strides, memory_order, offset_of
 from ...ir.ranges import Ranges
 from ...ir.symbolic import Index, Shape, dims
 from ...ir.types import dtype_of, shape_of, type_of
-from ..accesses import Access, is_fusible, trace_reads
+from ..accesses import Access, is_fusible, read_operands, trace_reads
 
 _CHEAP = 32  # instructions worth repeating to save a trip through memory
 _HEAVIEST = 400  # instructions in one node, so that no kernel grows without bound
@@ -23,7 +23,7 @@ class Node:
     """An op whose results are kept, with all the ops that are recomputed for it."""
 
     op: Operation
-    shape: Shape  # that it runs over: its result's, or a sweep's input's
+    shape: Shape  # that it runs over: its result's, or the inputs' of a sweep or scatter
     reads: list[tuple[SSAValue, Index]]  # stored tensors and other nodes' results, indexed by the dims of `shape`
     cost: int
     layout: Order  # the order in which its dimensions lie in memory, or would best
@@ -31,6 +31,11 @@ class Node:
     @property
     def swept(self) -> list[int]:
         return self.op.swept if isinstance(self.op, prim.SweepOp) else []
+
+    @property
+    def needs(self) -> list[SSAValue]:
+        """The values that must exist before it runs."""
+        return [value for value, _ in self.reads] + ([self.op.target] if isinstance(self.op, prim.ScatterOp) else [])
 
     def without_reduced(self, order: Order) -> Order:
         """An order of `shape`'s dimensions, as an order of the result's."""
@@ -40,7 +45,7 @@ class Node:
         return tuple(kept.index(dim) for dim in order if dim in kept)
 
     def strides(self, result: SSAValue) -> Shape:
-        if isinstance(self.op, prim.MaterializeOp):
+        if isinstance(self.op, prim.StoreOp):
             return type_of(result).strides
         return dense_strides(shape_of(result), self.without_reduced(self.layout))
 
@@ -57,7 +62,22 @@ def settle_stores(block: Block) -> None:
                     store = Builder.before(op).add(prim.MaterializeOp.make([operand], [operand.type]))
                     op.operands[position] = store.result
                     _settle(store)
+    for op in block.ops:
+        if isinstance(op, prim.ScatterOp):
+            _give_own_target(op)
     erase_unused(block)
+
+
+def _give_own_target(op: prim.ScatterOp) -> None:
+    """A scatter overwrites its target, so it needs a copy that nothing else sees, in the layout that it must have."""
+    store = next((use.operation for use in op.result.uses if isinstance(use.operation, prim.MaterializeOp)), None)
+    type_, target, builder = (store or op).results[0].type, op.target, Builder.before(op)
+    is_private = isinstance(target.owner, host.AllocOp | prim.StoreOp) and target.has_one_use()
+    if not is_private or target.type != type_:
+        target = builder.value(prim.MaterializeOp.make([target], [type_]))
+    replace(op, result := builder.value(prim.ScatterOp.make([target, *op.operands[1:]], [type_], index=op.index)))
+    if store is not None:
+        replace(store, result)
 
 
 def _settle(store: prim.MaterializeOp) -> None:
@@ -74,7 +94,7 @@ def _settle(store: prim.MaterializeOp) -> None:
 
 
 def _computes(op: Operation) -> bool:
-    return is_fusible(op) and bool(op.operands) and not _is_free(op) and not isinstance(op, prim.MaterializeOp)
+    return is_fusible(op) and bool(op.operands) and not _is_free(op) and not isinstance(op, prim.StoreOp)
 
 
 def _is_free(op: Operation) -> bool:
@@ -118,7 +138,7 @@ def find_nodes(block: Block, ranges: Ranges) -> dict[Operation, Node]:
         is_spread = demand[result] > 2 * elements(result) and cone.cost > _CHEAP
         is_large = cone.cost > _HEAVIEST or len(cone.reads) > _MOST_READS
         is_worth_keeping = (is_repeated or is_spread or is_large) and not _is_free(op) and elements(result) > 0
-        if is_worth_keeping or isinstance(op, prim.SweepOp | prim.MaterializeOp):
+        if is_worth_keeping or isinstance(op, prim.SweepOp | prim.StoreOp):
             nodes[op] = _make_node(op, cone.cost, nodes, ranges)
         else:
             cones[result] = cone
@@ -126,10 +146,10 @@ def find_nodes(block: Block, ranges: Ranges) -> dict[Operation, Node]:
 
 
 def _make_node(op: Operation, cost: int, nodes: dict[Operation, Node], sizes: Ranges) -> Node:
-    is_sweep = isinstance(op, prim.SweepOp)
-    shape = shape_of(op.operands[0] if is_sweep else op.results[0])
+    starts = read_operands(op) if isinstance(op, prim.SweepOp | prim.ScatterOp) else op.results
+    shape = shape_of(starts[0])
     ranges, index = sizes.over(shape), dims(len(shape))
-    roots = [(value, index) for value in (op.operands if is_sweep else op.results)]
+    roots = [(value, index) for value in starts]
     reads = trace_reads(roots, ranges, lambda value: value.owner in nodes or not is_fusible(value.owner))
 
     # As in eager, a result is laid out like the first operand that has all its dimensions.

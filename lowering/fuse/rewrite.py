@@ -19,7 +19,7 @@ def rewrite(block: Block, steps: list[Step]) -> None:
     for step in steps:
         if isinstance(step, Group):
             own = {node.op for node in step.orders}
-            needed.update(value for node in step.orders for value, _ in node.reads if value.owner not in own)
+            needed.update(value for node in step.orders for value in node.needs if value.owner not in own)
         else:
             needed.update(step.operands)
 
@@ -42,18 +42,13 @@ def _build_fusion(
 ) -> prim.FusionOp:
     nodes = sorted(group.orders, key=lambda node: position[node.op])
     own = {node.op for node in nodes}
-    inputs = list(dict.fromkeys(value for node in nodes for value, _ in node.reads if value.owner not in own))
+    inputs = list(dict.fromkeys(value for node in nodes for value in node.needs if value.owner not in own))
     operands = [stored.get(value, value) for value in inputs]
     body = Block(arg_types=[operand.type for operand in operands])
     inner: dict[SSAValue, SSAValue] = {old: name_value(new, old.name_hint) for old, new in zip(inputs, body.args)}
 
-    ops, pending = set(own), list(own)
-    while pending:
-        for operand in pending.pop().operands:
-            if operand not in inner and isinstance(operand.owner, Operation) and operand.owner not in ops:
-                ops.add(operand.owner)
-                pending.append(operand.owner)
-    for op in sorted(ops, key=position.__getitem__):
+    ops = _operands_first([node.op for node in nodes], set(inputs))
+    for op in ops:
         if isinstance(op, prim.MaterializeOp):
             inner[op.result] = inner[op.source]
         else:
@@ -62,9 +57,13 @@ def _build_fusion(
     outputs: dict[SSAValue, SSAValue] = {}
     for node in nodes:
         order = list(node.without_reduced(group.orders[node]))
+        order = None if order == sorted(order) else order
         for result in filter(needed.__contains__, node.op.results):
+            if isinstance(scatter := inner[result].owner, prim.ScatterOp):
+                scatter.order, outputs[result] = order, scatter.result
+                continue
             type_ = tensor_type(shape_of(result), dtype_of(result), node.strides(result))
-            store = prim.MaterializeOp.make([inner[result]], [type_], order=None if order == sorted(order) else order)
+            store = prim.MaterializeOp.make([inner[result]], [type_], order=order)
             outputs[result] = name_value(Builder(body, location=node.op.location).value(store), result.name_hint)
     body.add_op(prim.YieldOp.make(list(outputs.values())))
 
@@ -75,3 +74,17 @@ def _build_fusion(
     stored.update({old: name_value(new, old.name_hint) for old, new in zip(outputs, fusion.results)})
     remark("fuse", f"{len(ops)} ops run as one kernel, which reads {len(inputs)} tensors", source_of(fusion))
     return fusion
+
+
+def _operands_first(roots: list[Operation], inputs: set[SSAValue]) -> list[Operation]:
+    """All ops behind `roots`, in an order that depends only on how they connect, so that equal kernels look equal."""
+    ordered: dict[Operation, None] = {}
+    pending = list(reversed(roots))
+    while pending:
+        producers = [operand.owner for operand in pending[-1].operands if operand not in inputs]
+        missing = [op for op in producers if isinstance(op, Operation) and op not in ordered]
+        if missing:
+            pending += reversed(missing)
+        else:
+            ordered[pending.pop()] = None
+    return list(ordered)

@@ -13,7 +13,7 @@ from ...ir.errors import StepwellError
 from ...ir.layout import compose, flatten, offset_of
 from ...ir.op import name_value, source_of
 from ...ir.ranges import Ranges, linear_terms
-from ...ir.symbolic import Index, Size, gathered, multiply, product, substitute
+from ...ir.symbolic import Index, Shape, Size, gathered, multiply, product, substitute
 from ...ir.types import dtype_of, shape_of, tile_type, type_of
 from ..accesses import store_index, swept_index
 from ..heuristics import VECTOR_BYTES
@@ -76,7 +76,7 @@ class _Elements:
         """Schedules and fusions can be edited by hand, and a wrong one must not become a wrong kernel."""
         op = self.op
         sizes = (op.rows, multiply(op.rows, op.length or 1))
-        if any(type_of(store.result).numel not in sizes for store in op.stores):
+        if any(type_of(store.source).numel not in sizes for store in op.stores):
             raise StepwellError(f"a result of @{op.sym_name} has neither its rows nor its positions", source_of(op))
         if isinstance(self.strategy, InBlock) and self.indices.ranges.bounds(op.length)[0] > op.tile[1]:
             raise StepwellError(f"the rows of @{op.sym_name} do not fit in its tile", source_of(op))
@@ -90,20 +90,23 @@ class _Elements:
             return 0
         return max(map(self.phase, op.operands), default=0) + isinstance(op, prim.ReduceOp)
 
-    def _prepare_store(self, store: prim.MaterializeOp, buffer: SSAValue) -> Callable[[], object]:
-        type_, strategy = type_of(store.result), self.strategy
-        along = 0 if type_.numel == self.op.rows else strategy.along(self.phase(store.source))
-        index = self.indices.ranges.simplify_all(store_index(self.op, store, strategy.row, along))
+    def _prepare_store(self, store: prim.StoreOp, buffer: SSAValue) -> Callable[[], object]:
+        strategy, indices = self.strategy, self.indices
+        along = 0 if type_of(store.source).numel == self.op.rows else strategy.along(self.phase(store.result))
+        index = indices.ranges.simplify_all(store_index(self.op, store, strategy.row, along))
         value = self.at(store.source, index, ())
+        bounds = indices.relevant(variables_in(strategy.row, along))
+        if isinstance(store, prim.ScatterOp):
+            bounds.append(indices.given(self.at(store.mask, index, ()), variables_in(strategy.row, along)))
+            index, checked = self._indirect(store, shape_of(store.target), index, (), bounds)
+            bounds = checked or bounds
 
         def write(offset: SSAValue, *mask: SSAValue) -> Values:
             return self.writer.add(kernel.StoreOp.make([buffer, offset, value, *mask]))
 
         def access() -> Values:
             self.writer.location = store.location
-            return self._access(
-                store.result, index, self.indices.relevant(variables_in(strategy.row, along)), write, value
-            )
+            return self._access(store.result, index, bounds, write, value)
 
         return access
 
@@ -202,29 +205,35 @@ class _Elements:
         return self.writer.apply("select", mask, inside, self.at(op.fill, index, (*guard, *_beyond(bounds))))
 
     def _gather(self, op: prim.GatherOp, index: Index, guard: Guard) -> SSAValue:
+        needed = self.indices.relevant(variables_in(*index), guard)
+        source_index, checked = self._indirect(op, shape_of(op.source), index, guard, needed)
+        return self.at(op.source, source_index, (*guard, *checked))
+
+    def _indirect(
+        self, op: prim.GatherOp | prim.ScatterOp, shape: Shape, index: Index, guard: Guard, needed: list[Bound]
+    ) -> tuple[Index, list[Bound]]:
+        """The index that comes from `op`'s index tensors, and the bounds that keep its `needed` lanes in `shape`."""
         writer, indices = self.writer, self.indices
-        loaded = [indices.bind("position", self.at(tensor, index, guard)) for tensor in op.indices]
-        depends_on = variables_in(*index)
-        needed = indices.mask(indices.relevant(depends_on, guard))
-        source_index = []
-        for at, size in zip(compose(tuple(op.index), index), shape_of(op.source)):
-            if variables_in(at).isdisjoint(gathered(len(loaded))):
-                source_index.append(indices.ranges.simplify(at))
+        values = [indices.bind("position", self.at(tensor, index, guard)) for tensor in op.indices]
+        loaded, is_needed = dict(zip(gathered(len(values)), values)), indices.mask(needed)
+
+        def if_needed(condition: SSAValue) -> SSAValue:
+            return writer.apply("and", is_needed, condition) if is_needed else condition
+
+        result, checked = [], []
+        for at, size in zip(compose(tuple(op.index), index), shape):
+            if variables_in(at).isdisjoint(loaded):
+                result.append(indices.ranges.simplify(at))
                 continue
-            position = indices.value(substitute(at, dict(zip(gathered(len(loaded)), loaded))))
+            position = indices.value(substitute(at, loaded))
             is_valid = writer.apply(
                 "and", writer.apply("ge", position, 0), writer.apply("lt", position, indices.value(size))
             )
-            is_wrong = writer.apply("not", is_valid)
-            writer.add(
-                kernel.FlagOp.make([self.fault_flag, writer.apply("and", needed, is_wrong) if needed else is_wrong])
-            )
+            writer.add(kernel.FlagOp.make([self.fault_flag, if_needed(writer.apply("not", is_valid))]))
             self.fault = self.fault or op
-            variable = indices.bind("position", writer.cast(position, indices.dtype_for(size)), size)
-            is_read = writer.apply("and", needed, is_valid) if needed else is_valid
-            guard = (*guard, indices.given(variable, frozenset(), named(is_read, "valid")))
-            source_index.append(variable)
-        return self.at(op.source, tuple(source_index), guard)
+            result.append(indices.bind("position", writer.cast(position, indices.dtype_for(size)), size))
+            checked.append(indices.given(named(if_needed(is_valid), "valid"), variables_in(result[-1])))
+        return tuple(result), checked
 
     def _sweep(self, op: prim.SweepOp, index: Index) -> Values:
         strategy = self.strategy

@@ -87,9 +87,9 @@ class Indices:
     def require(self, variable: Size, limit: Size | None) -> None:
         self.bounds.append(Bound(variable, limit, frozenset([variable])))
 
-    def given(self, variable: Size, depends_on: frozenset[Size], holds: SSAValue) -> Bound:
-        """A bound whose value is already computed."""
-        bound = Bound(variable, None, depends_on | {variable})
+    def given(self, holds: SSAValue, variables: frozenset[Size]) -> Bound:
+        """A bound on `variables` that comes from data, and is already computed."""
+        bound = Bound(self.bind("mask", holds), None, variables)
         self._given[bound] = holds
         return bound
 
@@ -194,6 +194,8 @@ class Indices:
         """A scalar that says whether all lanes of the tile meet `bounds`, if testing the corners can tell."""
         corners = []
         for bound in bounds:
+            if bound in self._given:
+                return None
             worst = {}
             for atom, step in linear_terms(bound.position).items():
                 if atom in self.lanes and isinstance(step, int):
@@ -201,8 +203,6 @@ class Indices:
                     worst[atom] = self.lanes[atom].origin + (self.lanes[atom].count - 1) * is_last
                 elif any(shape_of(self._values[variable]) for variable in variables_in(atom)):
                     return None
-            if bound in self._given:
-                return None
             corners.append(self._test(substitute(bound.position, worst), bound.limit))
         whole = self.writer.all_of(corners)
         return whole and named(whole, "whole")

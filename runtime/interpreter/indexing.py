@@ -39,13 +39,17 @@ def positions_of(
     return [torch.as_tensor(frame.evaluate(expression, variables), device=device) for expression in index]
 
 
-def read_at(source: Tensor, positions: Sequence[Tensor], shape: Shape) -> Tensor:
-    if 0 in shape:
-        return source.new_empty(shape)
-    for dim, (position, size) in enumerate(zip(positions, source.shape)):
+def check_positions(positions: Sequence[Tensor], shape: Shape) -> None:
+    for dim, (position, size) in enumerate(zip(positions, shape)):
         for extreme in map(int, position.aminmax()):
             if not 0 <= extreme < size:
                 raise StepwellError(f"index {extreme} is out of range for dimension {dim} of size {size}")
+
+
+def read_at(source: Tensor, positions: Sequence[Tensor], shape: Shape) -> Tensor:
+    if 0 in shape:
+        return source.new_empty(shape)
+    check_positions(positions, tuple(source.shape))
     return source[tuple(positions)].expand(shape)
 
 

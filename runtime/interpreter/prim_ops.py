@@ -35,6 +35,19 @@ def _gather(frame: Frame, op: prim.GatherOp, source: Tensor, *indices: Tensor) -
     return [indexing.read_at(source, indexing.positions_of(frame, op.index, shape, source.device, indices), shape)]
 
 
+@runs(prim.ScatterOp)
+def _scatter(
+    frame: Frame, op: prim.ScatterOp, target: Tensor, source: Tensor, mask: Tensor, *indices: Tensor
+) -> list[Tensor]:
+    positions = indexing.positions_of(frame, op.index, tuple(source.shape), source.device, indices)
+    chosen = [position.expand(source.shape)[mask] for position in positions]
+    result = frame.store(op.result, target)
+    if mask.any():
+        indexing.check_positions(chosen, tuple(target.shape))
+        result[tuple(chosen)] = source[mask] if chosen else source[mask][0]
+    return [result]
+
+
 @runs(prim.IotaOp)
 def _iota(frame: Frame, op: prim.IotaOp) -> list[Tensor]:
     shape = frame.shape_of(op.result)
