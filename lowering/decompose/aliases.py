@@ -4,18 +4,17 @@ Each tensor of the `aten` program is an `Alias`: a window on a `Storage`. A stor
 has at this point of the program, so a write gives it a new value, and every alias sees that at its next read.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from xdsl.ir import SSAValue
 
 from ...dialects import host, prim
-from ...ir.layout import as_strided, compose, is_dense, memory_order, offset_of, same_strides
+from ...ir.layout import as_strided, compose, is_dense, memory_order, offset_of, same_strides, span
 from ...ir.literals import Ref
 from ...ir.op import name_value
-from ...ir.ranges import linear_terms
+from ...ir.ranges import Ranges, linear_terms
 from ...ir.symbolic import Index, Shape, Size, dims, floordiv, mod
-from ...ir.types import TensorType, tensor_type, type_of
+from ...ir.types import TensorType, tensor_type
 from .tensors import Graph, Tensor
 
 
@@ -30,6 +29,13 @@ class Storage:
         self._value = value
         self._stored = value if is_stored else None
         self._writes = 0
+        self.starts_at_zero = not is_stored  # a tensor from elsewhere may lie anywhere in a larger allocation
+        self.is_shared_by_chance = False  # with other strides, a `reshape` would have copied it, or would not have
+
+    @property
+    def root(self) -> "Storage":
+        """The storage that owns the memory."""
+        return self
 
     @property
     def version(self) -> int:
@@ -55,37 +61,6 @@ class Storage:
         self._writes += 1
 
 
-class OpaqueView(Storage):
-    """The result of a view op that has no rule. It is taken again after its parent changes, and writes through."""
-
-    def __init__(
-        self,
-        parent: "Alias",
-        value: SSAValue,
-        take: Callable[[], SSAValue],
-        write_through: Callable[[SSAValue], SSAValue],
-    ) -> None:
-        super().__init__(parent.storage.graph, type_of(value), value, is_stored=True)
-        self.parent, self._take, self._write_through = parent, take, write_through
-        self._seen = self.version
-
-    @property
-    def version(self) -> int:
-        return self.parent.storage.version
-
-    def value(self) -> SSAValue:
-        if self._seen != self.version:
-            self._value = self._stored = self._take()
-            self._seen = self.version
-        return self._value
-
-    def assign(self, value: SSAValue, is_stored: bool = False) -> None:
-        super().assign(value, is_stored)
-        self._seen = self.version
-        self.parent.write(self._write_through(self.stored()), is_stored=True)
-        self._seen = self.version
-
-
 @dataclass(frozen=True)
 class Alias:
     storage: Storage
@@ -93,7 +68,6 @@ class Alias:
     strides: Shape
     offset: Size
     index: Index  # of each element in the storage
-    depends_on_layout: bool = False  # with other strides, an op on the way here would have copied, or would not have
 
     @staticmethod
     def whole(storage: Storage) -> "Alias":
@@ -135,36 +109,51 @@ class Alias:
         tensor = Tensor(self.graph, self.storage.value()).view(self.shape, self.index)
         return Tensor(self.graph, tensor.value, memory_order(self.strides, self.graph.ranges))
 
+    def copied(self, layout: TensorType) -> SSAValue:
+        return self.graph.builder.value(prim.MaterializeOp.make([self.read().value], [layout]))
+
+    def within(self, base: SSAValue) -> SSAValue:
+        """This window on `base`, a stored tensor with the storage's layout."""
+        if base.type == self.type and not self.offset:
+            return base
+        view = host.ViewOp.make([base], [self.type], offset=self.offset)
+        return name_value(self.graph.builder.value(view), base.name_hint)
+
     def stored(self, keep_aliasing: bool = False) -> SSAValue:
         """This tensor in memory, with eager's strides."""
-        builder, type_ = self.graph.builder, self.type
-        is_small_part = self.graph.ranges.hint(type_.numel) < self.graph.ranges.hint(self.storage.layout.numel)
-        copy_is_cheaper = is_small_part and not self.storage.is_stored
-        if copy_is_cheaper and not keep_aliasing and is_dense(self.shape, self.strides, self.graph.ranges):
-            return builder.value(prim.MaterializeOp.make([self.read().value], [type_]))
-        base = self.storage.stored()
-        if base.type == type_ and not self.offset:
-            return base
-        return name_value(builder.value(host.ViewOp.make([base], [type_], offset=self.offset)), base.name_hint)
+        ranges = self.graph.ranges
+        is_small_part = ranges.hint(self.type.numel) < ranges.hint(self.storage.layout.numel)
+        copy_is_cheaper = is_small_part and not self.storage.is_stored and self.storage.root is self.storage
+        if copy_is_cheaper and not keep_aliasing and is_dense(self.shape, self.strides, ranges):
+            return self.copied(self.type)
+        return self.within(self.storage.stored())
 
     def write(self, value: SSAValue, is_stored: bool = False) -> None:
-        storage = self.storage
+        storage, layout = self.storage, self.storage.layout
+        if 0 in self.shape:
+            return
         if self.is_whole:
-            storage.assign(value, is_stored and value.type == storage.layout)
-        elif suits_kernels(storage.layout) and self._can_be_located():
+            storage.assign(value, is_stored and value.type == layout)
+        elif suits_kernels(layout) and not _may_repeat(layout, self.graph.ranges) and self._can_be_located():
             storage.assign(self._overlay(Tensor(self.graph, value), Tensor(self.graph, storage.value())).value)
         else:
             if not is_stored:
                 value = self.graph.builder.value(prim.MaterializeOp.make([value], [Tensor(self.graph, value).type]))
-            args = [Ref(0), list(self.shape), list(self.strides), self.offset]
-            settings = {"callee": "aten.as_strided.default", "args": args, "through": (0, Ref(1))}
-            op = prim.PrimCallOp.make([storage.stored(), value], [storage.layout], **settings)
-            storage.assign(self.graph.builder.value(op), is_stored=True)
+            storage.assign(self._overlay_eagerly(value), is_stored=True)
+
+    def _overlay_eagerly(self, value: SSAValue) -> SSAValue:
+        """Lets PyTorch write into a flat copy of the storage, in which offsets count from zero."""
+        builder, layout = self.graph.builder, self.storage.layout
+        flat = tensor_type([span(layout.shape, layout.strides)], layout.dtype, device=layout.device)
+        memory = builder.value(host.ViewOp.make([self.storage.stored()], [flat]))
+        memory = builder.value(prim.PrimCallOp.make([memory], [flat], callee="aten.clone.default", args=[Ref(0)]))
+        args = [Ref(0), list(self.shape), list(self.strides), self.offset]
+        settings = {"callee": "aten.as_strided.default", "args": args, "through": (0, Ref(1))}
+        memory = builder.value(prim.PrimCallOp.make([memory, value], [flat], **settings))
+        return builder.value(host.ViewOp.make([memory], [layout]))
 
     def _overlay(self, new: Tensor, old: Tensor) -> Tensor:
         """`old`, the storage's value, with this window replaced by `new`."""
-        if 0 in self.shape:
-            return old
         positions, gaps = self._locate_by_dimension() or self._locate_by_offset()
         # A gap is a position in a further dimension of size 1, so it is in range only where it is zero.
         return new.view((*self.shape, *[1] * len(gaps)), dims(self.rank)).pad([*positions, *gaps], old)
@@ -201,13 +190,23 @@ class Alias:
         return positions, [rest]
 
     def _can_be_located(self) -> bool:
-        """Whether `_overlay` can find each element again: one dimension must end before the next stride begins."""
-        if self._locate_by_dimension() is not None:
-            return True
-        reach = 0
-        for dim in reversed(memory_order(self.strides, self.graph.ranges)):
-            if self.shape[dim] != 1 and self.strides[dim] != 0:
-                if not self.graph.ranges.proves_le(reach + 1, self.strides[dim]):
-                    return False
-                reach = self.graph.ranges.simplify(reach + (self.shape[dim] - 1) * self.strides[dim])
-        return True
+        """Whether `_overlay` can find each element again."""
+        return self._locate_by_dimension() is not None or _strides_nest(self.type, self.graph.ranges)
+
+
+def _strides_nest(layout: TensorType, ranges: Ranges) -> bool:
+    """Whether each dimension ends before the next stride begins, those with stride 0 apart."""
+    reach = 0
+    for dim in reversed(memory_order(layout.strides, ranges)):
+        size, stride = layout.shape[dim], layout.strides[dim]
+        if size != 1 and stride != 0:
+            if not ranges.proves_le(reach + 1, stride):
+                return False
+            reach = ranges.simplify(reach + (size - 1) * stride)
+    return True
+
+
+def _may_repeat(layout: TensorType, ranges: Ranges) -> bool:
+    """Whether two elements may share memory, so that a write to one changes the other."""
+    is_expanded = any(stride == 0 and size != 1 for size, stride in zip(layout.shape, layout.strides))
+    return is_expanded or not (is_dense(layout.shape, layout.strides, ranges) or _strides_nest(layout, ranges))

@@ -3,9 +3,9 @@
 from typing import Any
 
 from ....ir.dtypes import DType
-from ....ir.symbolic import dims
+from ....ir.symbolic import Size, dims, floordiv, maximum
 from ..registry import Call, rule
-from ..tensors import Tensor
+from ..tensors import Tensor, Unsupported, apply, where
 from .pointwise import as_tensor
 
 
@@ -43,3 +43,29 @@ def _arange(call: Call, *bounds: Any) -> Tensor:
     if not call.dtype.is_float:
         return call.graph.iota(call.shape, int(start) + int(step) * position).to(call.dtype)
     return (call.graph.iota(call.shape, position).to(DType.f64) * step + start).to(call.dtype)
+
+
+def _evenly_spaced(call: Call, start: Any, end: Any, dtype: DType) -> Tensor:
+    """Each half counts from its own end, so that both ends are exact."""
+    (count,), (position,) = call.shape, dims(1)
+    first, last = (
+        bound.to(dtype) if isinstance(bound, Tensor) else call.graph.full((), bound, dtype) for bound in (start, end)
+    )
+    step = (last - first) / call.graph.full((), maximum(count - 1, 1), dtype)
+    before, after = call.graph.iota(call.shape, position), call.graph.iota(call.shape, count - 1 - position)
+    is_early = before < maximum(floordiv(count, 2), 1)
+    return where(is_early, first + step * before.to(dtype), last - step * after.to(dtype))
+
+
+@rule("linspace")
+def _linspace(call: Call, start: Any, end: Any, _: Size) -> Tensor:
+    if not call.dtype.is_float:
+        raise Unsupported("eager's CPU and GPU kernels round its integers differently")
+    return _evenly_spaced(call, start, end, call.dtype.math_type)
+
+
+@rule("logspace")
+def _logspace(call: Call, start: Any, end: Any, _: Size, base: float) -> Tensor:
+    if not call.dtype.is_float:
+        raise Unsupported("eager's CPU and GPU kernels round its integers differently")
+    return apply("pow", base, _evenly_spaced(call, start, end, DType.f64)).to(call.dtype.math_type)

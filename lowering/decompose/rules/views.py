@@ -1,13 +1,21 @@
 """Ops whose results share memory with their input, and the copies that some of them make instead."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
-from ....ir.layout import is_dense, memory_order, offset_of, reshaped_strides, same_strides, span, unflatten
+from ....ir.layout import (
+    dense_strides,
+    is_dense,
+    memory_order,
+    offset_of,
+    reshaped_strides,
+    same_strides,
+    span,
+    unflatten,
+)
 from ....ir.symbolic import Size, compare, dims, is_symbolic, maximum, minimum
-from ..aliases import Alias
-from ..registry import Call, rule, view_rule
+from ..aliases import Alias, Storage, suits_kernels
+from ..registry import Call, Rule, rule, view_rule
 from ..tensors import Graph, Tensor, Unsupported, replaced, reshape_index
 
 _RESHAPES = ("reshape", "reshape_as", "flatten", "ravel", "view.default", "_unsafe_view")
@@ -34,13 +42,17 @@ def _dropout(call: Call, x: Alias, probability: float, train: bool) -> Alias:
 
 
 @view_rule(*_RESHAPES, "view_as", "unflatten", "unsqueeze", "atleast_1d.default", "atleast_2d.default")
+@view_rule("atleast_3d.default")
 def _reshape(call: Call, x: Alias, *_: Any) -> Alias | None:
     strides = reshaped_strides(x.shape, x.strides, call.shape, call.graph.ranges)
     if strides is None:
         return None
-    view = x.view(call.shape, reshape_index(x.shape, call.shape), strides)
-    regroups = [size for size in x.shape if size != 1] != [size for size in call.shape if size != 1]
-    return replace(view, depends_on_layout=x.depends_on_layout or regroups)
+    return x.view(call.shape, reshape_index(x.shape, call.shape), strides)
+
+
+@view_rule("atleast_1d.Sequence", "atleast_2d.Sequence", "atleast_3d.Sequence")
+def _reshape_each(call: Call, tensors: list[Alias]) -> list[Alias | None]:
+    return [_reshape(Call(call.graph, (result,)), x) for x, result in zip(tensors, call.results)]
 
 
 @view_rule("squeeze")
@@ -52,7 +64,7 @@ def _squeeze(call: Call, x: Alias, axes: int | Sequence[int] | None = None) -> A
     return _reshape(call, x)
 
 
-@rule(*_RESHAPES, "view_copy.default", "squeeze_copy", "unsqueeze_copy")
+@rule(*_RESHAPES, "view_copy.default", "_reshape_copy")
 def _reshaped_copy(call: Call, x: Tensor, *_: Any) -> Tensor:
     return x.reshape(call.shape)
 
@@ -63,7 +75,8 @@ def _convert(call: Call, x: Alias, *options: Any, copy: bool = False) -> Alias |
     flags = [option for option in options if isinstance(option, bool)]  # non_blocking, then copy
     if copy or flags[1:] == [True] or (result.dtype, result.device) != (x.type.dtype, x.type.device):
         return None
-    return replace(x, depends_on_layout=True) if same_strides(x.shape, x.strides, result.strides) else None
+    x.storage.is_shared_by_chance |= any(getattr(option, "kind", None) == "memory_format" for option in options)
+    return x if same_strides(x.shape, x.strides, result.strides) else None
 
 
 @rule(*_CONVERSIONS, "_to_copy", "clone", "lift_fresh_copy", "alias_copy", "detach_copy", pointwise=True)
@@ -82,6 +95,28 @@ def _broadcast_tensors(call: Call, tensors: list[Alias]) -> list[Alias]:
     return [_expand(call, x) for x in tensors]
 
 
+@view_rule("meshgrid")
+def _meshgrid(call: Call, tensors: list[Alias], *, indexing: str = "ij") -> list[Alias]:
+    positions = list(dims(len(tensors)))
+    if indexing == "xy":
+        positions[:2] = positions[1::-1]
+    return [x.view(call.shape, [position] * x.rank) for x, position in zip(tensors, positions)]
+
+
+@view_rule("einsum")
+def _rearrange(call: Call, equation: str, tensors: list[Alias], *, path: Any = None) -> Alias | None:
+    """With one operand and no sum, `einsum` only transposes and takes diagonals."""
+    x, (source, arrow, result) = tensors[0], equation.replace(" ", "").partition("->")
+    letters = source.replace(".", "")
+    if not arrow:
+        result = "..." + "".join(sorted(letter for letter in letters if letters.count(letter) == 1))
+    unnamed = "".join(map(chr, range(x.rank - len(letters))))
+    source, result = source.replace("...", unnamed), result.replace("...", unnamed)
+    if len(tensors) > 1 or set(source) != set(result):
+        return None
+    return x.view(call.shape, [dims(len(result))[result.index(label)] for label in source])
+
+
 @view_rule("permute")
 def _permute(call: Call, x: Alias, order: Sequence[int]) -> Alias:
     order = [x.axis(dim) for dim in order]
@@ -97,6 +132,16 @@ def _transpose(call: Call, x: Alias, first: int = -2, second: int = -1) -> Alias
 @view_rule("t", "numpy_T")
 def _reverse_dimensions(call: Call, x: Alias) -> Alias:
     return _permute(call, x, range(x.rank)[::-1])
+
+
+@view_rule("mH", "adjoint")
+def _adjoint(call: Call, x: Alias) -> Alias:
+    return _transpose(call, _same_if_real(call, x))
+
+
+@view_rule("matrix_H")
+def _matrix_adjoint(call: Call, x: Alias) -> Alias:
+    return _reverse_dimensions(call, _same_if_real(call, x))
 
 
 @view_rule("movedim", "moveaxis")
@@ -156,6 +201,7 @@ def _unbind(call: Call, x: Alias, dim: int) -> list[Alias]:
 
 
 @view_rule("split", "split_with_sizes", "unsafe_split", "chunk", "unsafe_chunk", "tensor_split.sections")
+@view_rule("unsafe_split_with_sizes")
 def _split(call: Call, x: Alias, _: Any, dim: int) -> list[Alias]:
     dim, start, parts = x.axis(dim), 0, []
     for result in call.results:
@@ -164,11 +210,33 @@ def _split(call: Call, x: Alias, _: Any, dim: int) -> list[Alias]:
     return parts
 
 
+@view_rule("tensor_split.indices")
+def _split_at(call: Call, x: Alias, cuts: Sequence[Size], dim: int) -> list[Alias]:
+    parts = zip((0, *cuts), call.results)
+    return [_slice(Call(call.graph, (result,)), x, dim, start, None, 1) for start, result in parts]
+
+
+def _split_along(dim: int) -> Rule:
+    def split(call: Call, x: Alias, cuts: Any) -> list[Alias]:
+        return (_split_at if isinstance(cuts, list | tuple) else _split)(call, x, cuts, min(dim, x.rank - 1))
+
+    return split
+
+
+for _dim, _name in enumerate(("vsplit", "hsplit", "dsplit")):
+    view_rule(_name)(_split_along(_dim))
+
+
 @view_rule("diagonal")
-def _diagonal(call: Call, x: Alias, offset: int, first: int, second: int) -> Alias:
+def diagonal(call: Call, x: Alias, offset: int, first: int, second: int) -> Alias:
     *others, along = dims(len(call.shape))
     pair = {x.axis(first): along + max(-offset, 0), x.axis(second): along + max(offset, 0)}
     return x.view(call.shape, [pair[dim] if dim in pair else others.pop(0) for dim in range(x.rank)])
+
+
+@view_rule("linalg_diagonal")
+def _last_diagonal(call: Call, x: Alias, *, offset: int, dim1: int, dim2: int) -> Alias:
+    return diagonal(call, x, offset, dim1, dim2)
 
 
 @view_rule("unfold")
@@ -180,7 +248,7 @@ def _unfold(call: Call, x: Alias, dim: int, size: Size, step: Size) -> Alias:
 @view_rule("as_strided")
 def _as_strided(call: Call, x: Alias, shape: Any, strides: Any, storage_offset: Size | None) -> Alias:
     layout, ranges = x.storage.layout, call.graph.ranges
-    if storage_offset is not None and x.storage.is_stored:
+    if storage_offset is not None and not x.storage.starts_at_zero:
         raise Unsupported("where its input starts in memory is known only at run time")
     start = x.offset if storage_offset is None else storage_offset
     within = ranges.proves_le(start + span(call.shape, strides), layout.numel)
@@ -191,8 +259,19 @@ def _as_strided(call: Call, x: Alias, shape: Any, strides: Any, storage_offset: 
     return Alias(x.storage, call.shape, tuple(strides), start, ranges.over(call.shape).simplify_all(index))
 
 
-@rule("flip")
-def _flip(call: Call, x: Tensor, axes: Sequence[int]) -> Tensor:
-    flipped = set(map(x.axis, axes))
-    index = [size - 1 - at if dim in flipped else at for dim, (size, at) in enumerate(zip(x.shape, dims(x.rank)))]
-    return x.view(x.shape, index)
+@view_rule("resize", "resize_as")
+def _resize(call: Call, x: Alias, *_: Any) -> Alias:
+    strides = x.strides if x.shape == call.shape else dense_strides(call.shape)
+    if not same_strides(call.shape, strides, call.results[0].strides):
+        strides = call.results[0].strides  # as `memory_format` asks
+    layout = x.storage.layout
+    if call.graph.ranges.proves_le(x.offset + span(call.shape, strides), layout.numel):
+        return _as_strided(call, x, call.shape, strides, None)
+    if layout.numel != 0 or not suits_kernels(layout):
+        raise Unsupported("it moves its input to larger memory")
+    return Alias.whole(Storage(call.graph, call.results[0], call.full(0).value, is_stored=False))
+
+
+@view_rule("set.source_Tensor")
+def _set(call: Call, x: Alias, source: Alias) -> Alias:
+    return source

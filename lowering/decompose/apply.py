@@ -1,0 +1,123 @@
+"""Applying an op's rule: what it is given, and what becomes of the tensors that it gives."""
+
+from dataclasses import replace
+from typing import Any
+
+from xdsl.ir import SSAValue
+
+from ...dialects import prim
+from ...dialects.aten import AtenCallOp
+from ...ir.dtypes import DType
+from ...ir.errors import StepwellError
+from ...ir.layout import same_strides
+from ...ir.literals import PROGRAM_DEVICE, Named, Ref
+from ...ir.op import name_value, source_of
+from ...ir.types import TensorType, tensor_type, type_of
+from . import rules  # noqa: F401 (fills the tables)
+from .aliases import Alias, Storage, suits_kernels
+from .registry import RULES, SIZING_RULES, VIEW_RULES, Call
+from .schemas import Schema
+from .scope import Scope
+from .tensors import Tensor, Unsupported
+
+# The ops that may take a number from `.item()`. In the first, eager keeps it unrounded beside a 16-bit tensor.
+_ARITHMETIC = ("add", "sub", "rsub", "mul", "div")
+_TAKES_NUMBERS = (*_ARITHMETIC, "eq", "ne", "lt", "le", "gt", "ge", "fill", "masked_fill", "clamp", "full_like")
+
+
+def apply_view_rule(scope: Scope, op: AtenCallOp, schema: Schema) -> list[Alias] | None:
+    """The op's results, or None if they are not views."""
+    if (rule := schema.rule_in(VIEW_RULES)) is None:
+        return None
+    call = _call_of(scope, op)
+    entries = [scope.entries[operand] for operand in op.operands]
+    if not all(isinstance(entry, Alias) for entry in entries):
+        raise Unsupported("it works on a Python number that is known only at run time")
+    views = schema.call(rule, call, *op.arguments(entries.__getitem__, lambda leaf: leaf))
+    if views is None:
+        return None
+    scope.depends_on_layout |= schema.reads_storage
+    views = [views] if isinstance(views, Alias) else views
+    return [_with_recorded_strides(view, type_) for view, type_ in zip(views, call.results)]
+
+
+def apply_rule(scope: Scope, op: AtenCallOp, schema: Schema) -> list[Alias]:
+    sizing_rule = schema.rule_in(SIZING_RULES) if scope.reveals_size(op) else None
+    if (rule := sizing_rule or schema.rule_in(RULES)) is None:
+        raise Unsupported("it has no lowering")
+    call = Call(scope.graph, tuple(map(type_of, op.results))) if sizing_rule else _call_of(scope, op)
+    for type_ in (*op.operand_types, *call.results):
+        if isinstance(type_, TensorType) and not suits_kernels(type_):
+            raise Unsupported(f"kernels do not work on {type_.dtype}" if type_.device is None else "it mixes devices")
+    given = schema.bind(op.args, op.kwargs)
+    written = [given.get(name) for name in schema.written_parameters(given)]
+    if written and not (schema.returns_written and all(isinstance(leaf, Ref) for leaf in written)):
+        raise Unsupported("it updates its arguments")
+
+    values = _compute(scope, op, schema, rule, call)
+    results = [Alias.whole(Storage(scope.graph, type_, value, False)) for type_, value in zip(call.results, values)]
+    for position, leaf in enumerate(written):
+        target = scope.entries[op.operands[leaf.position]]  # type: ignore[union-attr]
+        if isinstance(target, Alias) and not is_resized(scope, op, target, call.results[position]):
+            scope.write(target, values[position])
+            results[position] = target
+    return results
+
+
+def is_resized(scope: Scope, op: AtenCallOp, target: Alias, result: TensorType) -> bool:
+    """Whether an op gives the tensor that it writes to new memory, as it does to an empty `out=`."""
+    if target.shape != result.shape and (target.storage in scope.homes or target.type.numel != 0):
+        raise StepwellError(f"{op.callee} resizes a tensor in place; give it its final shape first", source_of(op))
+    return target.shape != result.shape
+
+
+def _call_of(scope: Scope, op: AtenCallOp) -> Call:
+    if not all(isinstance(type_, TensorType) for type_ in op.result_types):
+        raise Unsupported("it gives a Python number")
+    if scope.reveals_size(op):
+        raise Unsupported("the size of its result depends on the data")
+    return Call(scope.graph, tuple(map(type_of, op.results)))
+
+
+def _compute(scope: Scope, op: AtenCallOp, schema: Schema, rule: Any, call: Call) -> list[SSAValue]:
+    def literal(leaf: Any) -> Any:
+        if isinstance(leaf, Named) and leaf.kind == "complex":
+            raise Unsupported("kernels do not work on complex numbers")
+        return op.regions[leaf.value].block if isinstance(leaf, Named) and leaf.kind == "region" else leaf
+
+    if call.results and all(0 in type_.shape for type_ in call.results) and not scope.reveals_size(op):
+        results = [scope.graph.full(type_.shape, 0, type_.dtype) for type_ in call.results]
+    else:
+        results = schema.call(rule, call, *op.arguments(_operands(scope, op, schema).__getitem__, literal))
+    values = []
+    for result, old, type_ in zip([results] if isinstance(results, Tensor) else results, op.results, call.results):
+        value = result.to(type_.dtype, implicit=True).expand(type_.shape).value
+        values.append(value if value.name_hint else name_value(value, old.name_hint))
+    return values
+
+
+def _operands(scope: Scope, op: AtenCallOp, schema: Schema) -> list[Tensor]:
+    entries = [scope.entries[operand] for operand in op.operands]
+    if all(isinstance(entry, Alias) for entry in entries):
+        return [entry.read() for entry in entries if isinstance(entry, Alias)]
+    # A number that is known only at run time goes to the device as a tensor, so that one kernel serves all its values.
+    name, first = schema.op_name.removesuffix("_"), entries[0]
+    is_plain = name in _TAKES_NUMBERS and not op.kwargs.keys() & {"alpha", "rounding_mode"}
+    if not is_plain or not isinstance(first, Alias) or not first.type.dtype.is_float or len(op.args) > 3:
+        raise Unsupported("it works on a Python number that is known only at run time")
+    dtype = first.type.dtype.math_type if name in _ARITHMETIC else first.type.dtype
+    operands = [entry.read() if isinstance(entry, Alias) else _upload(scope, entry, dtype) for entry in entries]
+    return [operands[0].to(dtype), *operands[1:]]
+
+
+def _upload(scope: Scope, number: SSAValue, dtype: DType) -> Tensor:
+    settings = {"callee": "aten.scalar_tensor.default", "args": [Ref(0)], "library": True}
+    settings["kwargs"] = {"dtype": dtype, "device": PROGRAM_DEVICE}
+    return scope.graph.add(prim.PrimCallOp.make([number], [tensor_type((), dtype)], **settings))
+
+
+def _with_recorded_strides(view: Alias, recorded: TensorType) -> Alias:
+    """Eager gives dimensions of size 1 strides that no rule could derive, and results must have them too."""
+    if view.strides == recorded.strides or not same_strides(view.shape, view.strides, recorded.strides):
+        return view
+    return replace(view, strides=recorded.strides)

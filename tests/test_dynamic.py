@@ -1,0 +1,100 @@
+"""One build for many sizes, sizes that depend on data, and control flow."""
+
+import pytest
+import stepwell
+import torch
+import torch.nn.functional as F
+from harness import check, on_device
+from torch._higher_order_ops import while_loop
+from torch.export import Dim
+
+ROWS, COLUMNS = Dim("rows"), Dim("columns")
+
+
+def matrices(*shapes):
+    return [(torch.randn(shape),) for shape in shapes]
+
+
+def test_sizes_down_to_zero():
+    def program(x):
+        return x.t() * 2, x.sum(0), x.flip(1), torch.cat([x, x + 1]), F.pad(x, (1, 2)), x.repeat(2, 3), x.tril()
+
+    also = matrices((1, 1), (0, 3), (3, 0), (1, 7), (33, 70))
+    check(program, torch.randn(4, 5), also=also, dynamic_shapes=({0: ROWS, 1: COLUMNS},))
+
+
+def test_writes_through_views():
+    def program(x):
+        x[1:, ::2] *= 2
+        x[-1] = x.shape[1]
+        y = x + 1
+        y.view(-1)[::3].zero_()
+        return y, x[:, -2]
+
+    automatic = ({0: Dim.AUTO, 1: Dim.AUTO},)
+    check(program, torch.randn(4, 5), also=matrices((3, 3), (9, 40)), dynamic_shapes=automatic)
+
+
+def test_indexing_and_rolling():
+    def program(x, rows):
+        return x[rows], x.roll(3, 1), x.roll(-1), F.pad(x, (2, 1), "replicate"), x.diff(dim=1)
+
+    shapes = ({0: Dim.AUTO, 1: Dim.AUTO}, {0: Dim.AUTO})
+    also = [(torch.randn(9, 3), torch.tensor([-9, 8])), (torch.randn(2, 40), torch.tensor([1, 0, -1, -2, 0]))]
+    check(program, torch.randn(4, 5), torch.tensor([3, -1, 0]), also=also, dynamic_shapes=shapes)
+
+
+def test_pooling_and_resampling():
+    def program(x):
+        pools = F.max_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 2), F.adaptive_avg_pool2d(x, 1)
+        return *pools, F.interpolate(x, scale_factor=2), F.interpolate(x, (5, 4), mode="bilinear")
+
+    shapes = ({2: Dim.AUTO, 3: Dim.AUTO},)
+    check(program, torch.randn(2, 2, 8, 9), also=matrices((2, 2, 13, 6)), dynamic_shapes=shapes)
+
+
+def test_a_number_from_a_tensor_is_an_operand_of_kernels():
+    def program(x):
+        mean = x.mean().item()
+        return (x - mean).masked_fill(x > mean, mean), x.bfloat16() * mean
+
+    check(program, torch.randn(3, 4), also=matrices((3, 4)))
+
+
+def test_a_size_from_a_tensor():
+    def program(x, count):
+        length = count.item()
+        torch._check(length >= 0)
+        torch._check(length <= 8)
+        return x[:length] * 2 + torch.arange(length, device=x.device), x + length
+
+    x = torch.randn(8)
+    compiled = check(program, x, torch.tensor(3), also=[(x, torch.tensor(count)) for count in (0, 1, 8)])
+    with pytest.raises(stepwell.StepwellError):
+        compiled(*on_device([x, torch.tensor(9)]))
+
+
+def test_both_branches_are_compiled():
+    def bump(x):
+        y = x.cumsum(1)
+        y[0] += 1
+        return y.contiguous()
+
+    def program(x):
+        return torch.cond(x.sum() > 0, bump, lambda x: (x * 2).contiguous(), (x[1:].t(),)) + 1
+
+    x = torch.rand(4, 5)
+    also = [(-x,), (torch.rand(7, 3),)]
+    compiled = check(program, x, also=also, dynamic_shapes=({0: Dim.AUTO, 1: Dim.AUTO},))
+    assert len(compiled.report.kernels) >= 4
+
+
+def test_a_loop_is_compiled():
+    def program(x, steps):
+        start = torch.zeros_like(steps)
+        count, y = while_loop(lambda i, y: i < steps, lambda i, y: (i + 1, y * 0.5 + x.t()), (start, x.t() + 1))
+        return count, y.mul_(2)
+
+    x = torch.randn(3, 4)
+    compiled = check(program, x, torch.tensor(3), also=[(x, torch.tensor(0)), (x, torch.tensor(1))])
+    assert len(compiled.report.kernels) >= 4
