@@ -6,12 +6,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .compiler import compile, import_program, run_passes
     from .ir.errors import StepwellError
+    from .ops import associative_scan
     from .runtime.artifact import load
 
-__all__ = ["StepwellError", "compile", "import_program", "load", "run_passes"]
+__all__ = ["StepwellError", "associative_scan", "compile", "import_program", "load", "run_passes"]
 
 # Imported on first use, since torch and xDSL take seconds to load and not every use needs them.
-_HOMES = dict.fromkeys(__all__, ".compiler") | {"StepwellError": ".ir.errors", "load": ".runtime.artifact"}
+_HOMES = dict.fromkeys(__all__, ".compiler") | {
+    "StepwellError": ".ir.errors",
+    "associative_scan": ".ops",
+    "load": ".runtime.artifact",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -103,9 +104,28 @@ def overrides_dispatch(tensor: torch.Tensor) -> bool:
 
 
 def higher_order_op(name: str) -> Callable[..., Any] | None:
-    import torch._higher_order_ops  # noqa: F401 (registers them)
+    import torch._higher_order_ops
 
     return torch._ops._higher_order_ops.get(name)
+
+
+def is_function_transform(target: Any) -> bool:
+    """Whether a node's target is one of the calls by which export records `vmap`."""
+    return (getattr(target, "__module__", None) or "").startswith(("torch._functorch", "torch._C._functorch"))
+
+
+def associative_scan_op(combine: Callable[..., Any], inputs: list[torch.Tensor], captured: tuple[Any, ...]) -> Any:
+    """The op behind PyTorch's `associative_scan`: along dimension 0, by `combine(*earlier, *later, *captured)`."""
+    from torch._higher_order_ops.associative_scan import associative_scan_op
+
+    return associative_scan_op(combine, inputs, captured)
+
+
+def untraced() -> AbstractContextManager[Any]:
+    """Ops that run inside are left out of the graph being traced."""
+    from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
+    return disable_proxy_modes_tracing()
 
 
 # The Python functions that exported graphs apply to sizes and other numbers.

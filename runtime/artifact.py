@@ -25,11 +25,11 @@ import torch
 
 from ..ir.errors import StepwellError
 from ..ir.remarks import Remark
+from ..tensor_files import load_tensors, save_tensors
 from .build import Binary
 from .executable import Compiled, Executable
 from .levels import Level
 from .report import Kernel, Report
-from .tensor_files import load_tensors, save_tensors
 
 KIND = "stepwell-artifact"
 FORMAT_VERSION = 1

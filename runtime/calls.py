@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .. import torch_api
 from ..ir.errors import StepwellError
+from ..tensor_memory import fill
 
 Function = Callable[..., Any]
 
@@ -73,13 +74,19 @@ def tree_scan(combine: Function, inputs: Sequence[Tensor], captured: Sequence[An
     return results
 
 
+def scan_slices(combine: Function, inputs: Sequence[Tensor], captured: Sequence[Any] = ()) -> list[Tensor]:
+    """`tree_scan` for a `combine` that is written for single slices, so that it need not be pointwise."""
+    on_stacks = torch.vmap(lambda *slices: flatten(combine(*slices, *captured)))
+    return [torch.empty_like(tensor).copy_(result) for tensor, result in zip(inputs, tree_scan(on_stacks, inputs))]
+
+
 # PyTorch's own versions of these trace their bodies again, or insist on a GPU.
 _HIGHER_ORDER: dict[str, Function] = {
     "cond": _cond,
     "while_loop": _while_loop,
     "wrap_with_autocast": _with_autocast,
     "wrap_with_set_grad_enabled": _with_grad_mode,
-    "associative_scan": tree_scan,
+    "associative_scan": scan_slices,
 }
 
 
@@ -162,15 +169,6 @@ def write_through(callee: str, args: Sequence[Any], kwargs: Mapping[str, Any], w
         raise StepwellError(f"cannot write through {callee}: with these strides it makes a copy, not a view")
     call("aten.copy_.default", [view, value], {})
     return base
-
-
-def fill(target: Tensor, source: Tensor) -> Tensor:
-    """`target.copy_(source)`, also for a target that repeats its elements, given a source that repeats them alike."""
-    if 0 not in target.stride():
-        return target.copy_(source)
-    once = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in target.stride())
-    target[once].copy_(source[once])
-    return target
 
 
 def conform(tensor: Tensor, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:

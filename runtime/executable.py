@@ -13,12 +13,12 @@ from typing import Any, Literal
 import torch
 
 from ..ir.errors import LayoutError, StepwellError
+from ..tensor_memory import find_overlap
 from .build import Binary, build_all, check_architecture
 from .driver import cuda_driver
 from .faults import FaultFlags
 from .launch import Launcher
 from .levels import Level
-from .memory import find_overlap
 from .report import Kernel, Report
 from .weights import Weights
 

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from .. import torch_api
 from ..ir.errors import LayoutError, StepwellError
+from ..tensor_memory import copy_with_strides, has_strides, may_repeat_places
 from . import calls
 from .calls import conform as conform
 from .calls import copy_of as copy_of
 from .calls import resolve as resolve
-from .memory import copy_with_strides, has_strides, may_repeat_places
 
 
 def _kind(value: object) -> str:

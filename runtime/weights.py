@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..ir.errors import StepwellError
+from ..tensor_memory import has_strides, move_tensors
 from .host_support import arranged, expect_device, expect_tensor, wrong_shape
-from .memory import has_strides, move_tensors
 
 # name, dtype, shape, strides, device unless the program's, must not be copied
 WeightType = tuple[str, torch.dtype, tuple[int, ...], tuple[int, ...], str | None, bool]

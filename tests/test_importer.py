@@ -21,7 +21,7 @@ from stepwell.ir.op import source_of
 from stepwell.ir.symbolic import symbol, to_text
 from stepwell.lowering.importer import read_module, read_program
 from stepwell.runtime.interpreter import interpret
-from stepwell.runtime.tensor_files import save_tensors
+from stepwell.tensor_files import save_tensors
 from torch._higher_order_ops.associative_scan import associative_scan_op
 from torch._higher_order_ops.map import map as map_rows
 from torch._higher_order_ops.scan import scan

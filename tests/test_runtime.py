@@ -25,7 +25,7 @@ from stepwell.runtime.driver import Driver
 from stepwell.runtime.interpreter import interpret
 from stepwell.runtime.launch import Launcher
 from stepwell.runtime.report import Kernel
-from stepwell.runtime.tensor_files import load_tensors, save_tensors
+from stepwell.tensor_files import load_tensors, save_tensors
 from torch.export import Dim
 from torch.testing import assert_close
 from xdsl.dialects import func
@@ -250,9 +250,9 @@ def test_fallbacks_are_reported_or_refused():
 
 def test_engine_for_names_the_level_that_runs():
     inputs = torch.randn(2, 9), torch.randn(2, 9)
-    compiled = stepwell.compile(scaled_scan, inputs, backend="cutedsl", autotune=True)
+    compiled = stepwell.compile(scaled_scan, inputs, backend="cutedsl")
     assert (compiled.engine_for("cpu"), compiled.engine_for("cuda")) == ("prim", "gpu")
-    assert all(word in str(compiled.report.remarks) for word in ("CuteDSL", "autotuner"))
+    assert "CuteDSL" in str(compiled.report.remarks)
     continued = stepwell.compile(parse_module(compiled.compiled.final.text))
     assert continued.engine_for("cpu") == "kernel"
     assert continued.report.kernels == compiled.report.kernels

@@ -13,7 +13,7 @@ from ..ir.layout import span
 from ..ir.ranges import Ranges
 from ..ir.types import NumberType, TensorType
 from ..lowering.importer import Program
-from ..runtime.tensor_files import load_tensors
+from ..tensor_files import load_tensors
 from .arguments import Call, fill
 
 

@@ -1,6 +1,5 @@
 """Reading IR text, and the tensors that a dump keeps beside it."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +39,12 @@ def read_dump(path: Path) -> Program:
     return program
 
 
+def _read_tensors(path: Path) -> dict[str, Any]:
+    from ...tensor_files import load_tensors  # it imports torch, which text alone does not need
+
+    return load_tensors(path)
+
+
 def _nest_inputs(module: ModuleOp, stored: dict[str, Any]) -> Inputs | None:
     """None if the file is for another program in the same folder."""
     inputs, types = signature_of(module).inputs, main_of(module).body.block.arg_types
@@ -53,30 +58,3 @@ def _nest_inputs(module: ModuleOp, stored: dict[str, Any]) -> Inputs | None:
         return tensor.item() if isinstance(types[leaf.position], NumberType) and tensor.numel() == 1 else tensor
 
     return map_leaves(fill, inputs)
-
-
-def _read_tensors(path: Path) -> dict[str, Any]:
-    """Reads what `runtime.tensor_files` writes, whose notes record ties, strides and the rarer dtypes."""
-    from safetensors import SafetensorError, safe_open
-
-    tensors: dict[str, Any] = {}
-    try:
-        with safe_open(path, "pt") as file:
-            notes = json.loads((file.metadata() or {}).get("stepwell", "{}"))
-            for name in dict.fromkeys([*notes, *file.keys()]):
-                note = notes.get(name, {})
-                tensors[name] = tensors[note["same_as"]] if "same_as" in note else _restore(file.get_tensor(name), note)
-    except (OSError, SafetensorError, ValueError, KeyError, TypeError, AttributeError, RuntimeError) as error:
-        raise StepwellError(f"this is not a readable safetensors file ({error})", str(path)) from None
-    return tensors
-
-
-def _restore(stored: Any, note: dict[str, Any]) -> Any:
-    import torch
-
-    if "dtype" in note:
-        stored = stored.view(getattr(torch, note["dtype"])).view(note["shape"])
-    tensor = stored.new_empty_strided(stored.shape, note.get("strides", stored.stride()))
-    distinct = tuple(slice(None if stride else 1) for stride in tensor.stride())  # a broadcast dimension is stored once
-    tensor[distinct] = stored[distinct]
-    return tensor

@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node
 from ... import torch_api
 from ...ir.errors import StepwellError
 from .program import Inputs
+from .quiet import quietly, summary
 
 
 @dataclass
@@ -33,15 +34,28 @@ def _placeholders(graph_module: GraphModule) -> list[Node]:
     return [node for node in graph_module.graph.nodes if node.op == "placeholder"]
 
 
-def trace_of_export(exported: ExportedProgram) -> Trace:
+def _without_vmap(exported: ExportedProgram) -> ExportedProgram:
+    """Export records `vmap` as calls that switch batching on and off. Tracing it again leaves plain ops."""
+    graphs = [module.graph for module in exported.graph_module.modules() if isinstance(module, GraphModule)]
+    if not any(torch_api.is_function_transform(node.target) for graph in graphs for node in graph.nodes):
+        return exported
+    try:
+        with quietly(), torch.no_grad():
+            return exported.run_decompositions({})
+    except Exception as error:
+        raise StepwellError(f"PyTorch cannot trace through the program's vmap: {summary(error)}") from error
+
+
+def trace_of_export(original: ExportedProgram) -> Trace:
+    exported = _without_vmap(original)
     graph_module, call = exported.graph_module, exported.module_call_graph[0].signature
     assert call is not None
     trace = Trace(graph_module, [], call.in_spec, [], call.out_spec)
     trace.ranges = dict(exported.range_constraints)
-    trace.guard_code = torch_api.guard_code(exported)
+    trace.guard_code = torch_api.guard_code(original)
     trace.parameter_names = list(call.forward_arg_names or ())
-    if exported.example_inputs and len(torch_api.tree_leaves(exported.example_inputs)) == call.in_spec.num_leaves:
-        trace.example_inputs = tuple(exported.example_inputs[0]), dict(exported.example_inputs[1] or {})
+    if original.example_inputs and len(torch_api.tree_leaves(original.example_inputs)) == call.in_spec.num_leaves:
+        trace.example_inputs = tuple(original.example_inputs[0]), dict(original.example_inputs[1] or {})
 
     stored = {**exported.constants, **exported.state_dict}
     for node, spec in zip(_placeholders(graph_module), exported.graph_signature.input_specs, strict=True):

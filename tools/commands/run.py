@@ -7,7 +7,7 @@ import torch
 
 from ... import torch_api
 from ...compiler import to_device
-from ...runtime.tensor_files import save_tensors
+from ...tensor_files import save_tensors
 from ..devices import architecture_for, choose_device
 from ..dump import as_tensor
 from ..inputs import choose_inputs

@@ -14,8 +14,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from ..ir.errors import StepwellError
-from .memory import copy_with_strides, identity_of
+from .ir.errors import StepwellError
+from .tensor_memory import copy_with_strides, identity_of
 
 _METADATA_KEY = "stepwell"
 _NATIVE_DTYPES = {

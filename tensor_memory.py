@@ -5,8 +5,6 @@ from typing import TypeVar
 
 import torch
 
-from .calls import fill
-
 Key = TypeVar("Key")
 
 
@@ -16,6 +14,15 @@ def has_strides(tensor: torch.Tensor, strides: Sequence[int]) -> bool:
     if actual == strides or tensor.numel() == 0:
         return True
     return all(size == 1 or own == wanted for size, own, wanted in zip(tensor.shape, actual, strides))
+
+
+def fill(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """`target.copy_(source)`, also for a target that repeats its elements, given a source that repeats them alike."""
+    if 0 not in target.stride():
+        return target.copy_(source)
+    once = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in target.stride())
+    target[once].copy_(source[once])
+    return target
 
 
 def copy_with_strides(tensor: torch.Tensor, strides: Sequence[int], device: torch.device | None = None) -> torch.Tensor:
