@@ -13,6 +13,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from . import torch_api
+from .autotune import Autotune
 from .dialects import host, kernel, prim
 from .dialects.aten import AtenCallOp
 from .dialects.calls import CallOp
@@ -26,14 +27,18 @@ from .ir.passes import AfterPass, Pipeline, resolve_pipeline, run_pipeline
 from .ir.remarks import collect_remarks, remark
 from .ir.symbolic import free_symbols
 from .ir.types import TensorType, sizes_in
+from .lowering.fuse import Fuse
 from .lowering.importer import Program, read_program
 from .lowering.launcher import emit_host
 from .lowering.pipeline import PASSES, complete, default_pipeline
+from .lowering.roundings import PinRoundings
+from .lowering.tile import Tile
 from .lowering.triton.emitter import emit_kernel
 from .runtime.executable import Compiled, Engine, Executable, usable_device
 from .runtime.levels import Level
-from .runtime.memory import move_tensors
 from .runtime.report import Kernel, Report
+from .runtime.tuning import GpuTimer, Timer
+from .tensor_memory import move_tensors
 
 Backend = Literal["auto", "triton", "cutedsl"]
 Numerics = Literal["fused", "eager"]
@@ -63,11 +68,20 @@ class Options:
             if (value := getattr(self, name)) not in choices:
                 raise StepwellError(f"unknown {name} {value!r}; choose from {', '.join(map(repr, choices))}")
 
+    @property
+    def is_deterministic(self) -> bool:
+        return self.deterministic or torch.are_deterministic_algorithms_enabled()
+
     def passes(self) -> list[ModulePass]:
-        if self.pipeline is not None:
-            return complete(resolve_pipeline(self.pipeline, PASSES))
-        deterministic = self.deterministic or torch.are_deterministic_algorithms_enabled()
-        return resolve_pipeline(default_pipeline(self.numerics, deterministic), PASSES)
+        if self.pipeline is None:
+            return resolve_pipeline(default_pipeline(self.numerics, self.is_deterministic), PASSES)
+        passes, pin = complete(resolve_pipeline(self.pipeline, PASSES)), PinRoundings(everywhere=True)
+        return _insert_before(passes, Fuse, pin) if self.numerics == "eager" else passes
+
+
+def _insert_before(passes: list[ModulePass], kind: type[ModulePass], new: ModulePass) -> list[ModulePass]:
+    position = next(at for at, step in enumerate(passes) if isinstance(step, kind))
+    return [*passes[:position], new, *passes[position:]]
 
 
 def compile(
@@ -92,7 +106,7 @@ def compile(
         backend: The language that kernels are written in.
         engine: "gpu" launches kernels, "prim" and "kernel" interpret that level, and "auto" goes by the inputs' device.
         pipeline: Passes to run in place of the default ones. Those that it lacks to reach kernels are added.
-        autotune: Whether to choose schedules by measuring them.
+        autotune: Whether to choose schedules by timing a few on the GPU. The times are cached on disk.
         deterministic: Whether every op must give the same bits on every run.
         numerics: "fused" keeps f32 between fused 16-bit ops, and "eager" rounds after each.
         strict: Whether an op that has no lowering is an error, rather than left to eager PyTorch.
@@ -130,6 +144,7 @@ def compile_program(
 ) -> Executable:
     """Lowers a copy of the program's module. With `owns_weights`, the weights follow the inputs to any device."""
     passes = options.passes()
+    _check_can_compile(program, options)
     if device is not None:
         device = usable_device(device)
         program = to_device(program, device)
@@ -137,9 +152,12 @@ def compile_program(
     module = program.module.clone()
     _return_sizes_of_outputs(module)
     aten = Level(module.clone()) if _is_as_imported(module) else None
-    _set_target(module, device or _device_of_examples(program))
+    target = device or _device_of_examples(program)
+    _set_target(module, target)
 
     with collect_remarks(report.remarks):
+        if options.autotune:
+            passes = _with_autotuning(passes, options, target)
         tensor_level = _lower(module, passes, report, after_pass)
         report.fallbacks = _fallbacks(module, options.strict)
         with _timed(report, "emit"):
@@ -183,6 +201,35 @@ def _roaming_examples(program: Program) -> list[torch.Tensor]:
 
 def _device_of_examples(program: Program) -> torch.device | None:
     return next((tensor.device for tensor in _roaming_examples(program) if not tensor.is_meta), None)
+
+
+def _check_can_compile(program: Program, options: Options) -> None:
+    if missing := [name for name in signature_of(program.module).weights if name not in program.weights]:
+        raise StepwellError(
+            f"the weight '{missing[0]}' is missing: IR only names its weights, "
+            "and their values come from a weights.safetensors beside the .mlir file, as --dump-ir writes one"
+        )
+    if options.numerics == "eager" and (
+        kernels_of(program.module) or any(isinstance(op, prim.FusionOp) for op in program.module.walk())
+    ):
+        raise StepwellError("numerics='eager' comes too late for IR that is fused already; start from an earlier level")
+
+
+def timer_for(device: torch.device | None) -> Timer | None:
+    """A program that was traced on a CPU is tuned for this machine's GPU, which is where its kernels can run."""
+    if not torch.cuda.is_available():
+        return None
+    return GpuTimer(usable_device(device if device is not None and device.type == "cuda" else "cuda"))
+
+
+def _with_autotuning(passes: list[ModulePass], options: Options, device: torch.device | None) -> list[ModulePass]:
+    if options.is_deterministic:
+        remark(Autotune.name, "timing would decide the order of sums, so a deterministic program keeps the heuristics")
+    elif (timer := timer_for(device)) is None:
+        remark(Autotune.name, "there is no GPU to time kernels on, so schedules are chosen by heuristics")
+    else:
+        return _insert_before(passes, Tile, Autotune(timer))
+    return passes
 
 
 def _is_as_imported(module: ModuleOp) -> bool:
@@ -254,10 +301,6 @@ def _emit_kernels(module: ModuleOp) -> dict[str, Kernel]:
 def _remark_on_options(options: Options) -> None:
     if options.backend == "cutedsl":
         remark("emit", "there is no CuteDSL back end yet, so all kernels go to Triton")
-    if options.pipeline is not None and options.numerics != "fused":
-        remark("pipeline", f"the passes given decide where values are rounded, not numerics={options.numerics!r}")
-    if options.autotune:
-        remark("schedule", "there is no autotuner yet, so schedules are chosen by heuristics")
 
 
 @contextmanager

@@ -55,7 +55,7 @@ def run_workload(name, target, arguments):
     workload = WORKLOADS[name](device, arguments.shrink)
     call = (workload.inputs, {})
     program = read_program(workload.fn, workload.inputs)
-    executable = compile_program(program, Options(), device=device)
+    executable = compile_program(program, Options(autotune=arguments.autotune), device=device)
     result = measure(name, executable, program, call, device, workload.flops)
     on_gpu = device.type == "cuda"
     if not arguments.no_peers and not result.problems:
@@ -76,6 +76,7 @@ def parse_arguments(known):
     parser.add_argument("patterns", nargs="*", help="workloads by name, prefix or wildcard (default: all)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     parser.add_argument("--no-peers", action="store_true", help="time Stepwell and the floor only")
+    parser.add_argument("--autotune", action="store_true", help="let Stepwell time a few schedules of each kernel")
     parser.add_argument("--shrink", type=int, default=1, metavar="N", help="divide the long dimension by N")
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
     parser.add_argument("--traceback", action="store_true", help="show where a workload failed")
@@ -96,6 +97,7 @@ def main():
     arguments = parse_arguments(targets)
     worker = new_worker()
     machine = worker.submit(describe_machine, arguments.device).result() | {"shrink": arguments.shrink}
+    machine["autotune"] = arguments.autotune
     print(format_header(machine), flush=True)
     results = []
     for name in arguments.names:

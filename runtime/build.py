@@ -70,7 +70,7 @@ def build(kernel: Kernel, arch: int, unaligned: tuple[int, ...] = ()) -> Binary:
 
 
 @cache
-def _triton_version() -> str:
+def triton_version() -> str:
     try:
         return metadata.version("triton")
     except metadata.PackageNotFoundError:  # nightly builds of PyTorch install it under another name
@@ -79,7 +79,7 @@ def _triton_version() -> str:
 
 def _entry_folder(kernel: Kernel, arch: int, unaligned: tuple[int, ...]) -> Path:
     options = sorted((kernel.options | _FIXED_OPTIONS).items())
-    key = (_ENTRY_FORMAT, kernel.name, kernel.source, kernel.signature, options, arch, unaligned, _triton_version())
+    key = (_ENTRY_FORMAT, kernel.name, kernel.source, kernel.signature, options, arch, unaligned, triton_version())
     return cache_folder() / "kernels" / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
 
 

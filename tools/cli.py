@@ -34,6 +34,9 @@ def _add_compiler_options(command: argparse.ArgumentParser) -> None:
         choices=("fused", "eager"),
         help="keep f32 between fused 16-bit ops (default), or round after each",
     )
+    command.add_argument(
+        "--autotune", action="store_true", default=None, help="time a few schedules of each kernel on the GPU"
+    )
     command.add_argument("--strict", action="store_true", default=None, help="fail if an op is left to eager PyTorch")
 
 

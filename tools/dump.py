@@ -6,12 +6,13 @@ from pathlib import Path
 import torch
 from xdsl.dialects.builtin import ModuleOp
 
+from ..autotune import Autotune
 from ..dialects.program import signature_of
 from ..dialects.text import print_module
 from ..ir.passes import AfterPass
 from ..lowering.importer import Program
 from ..lowering.pipeline import PASSES
-from ..runtime.tensor_files import save_tensors
+from ..tensor_files import save_tensors
 from .arguments import Call, input_positions
 
 IMPORT_FILE = "00-import.mlir"
@@ -20,7 +21,7 @@ IMPORT_FILE = "00-import.mlir"
 def start_dump(folder: Path, program: Program, call: Call | None) -> AfterPass:
     """Writes the program as it is now, and returns the hook that writes it after each pass."""
     folder.mkdir(parents=True, exist_ok=True)
-    for name in PASSES:  # files of an earlier dump would pass for part of this one
+    for name in (*PASSES, Autotune.name):  # files of an earlier dump would pass for part of this one
         for stale in folder.glob(f"[0-9][0-9]-{name}.mlir"):
             stale.unlink()
     save_tensors(program.weights, folder / "weights.safetensors")

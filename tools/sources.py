@@ -22,7 +22,7 @@ from .arguments import Call
 from .dump import IMPORT_FILE, start_dump
 from .python_file import call_builder
 
-_COMPILE_OPTIONS = ("pipeline", "backend", "numerics", "strict", "dump_ir")
+_COMPILE_OPTIONS = ("pipeline", "backend", "numerics", "autotune", "strict", "dump_ir")
 
 
 @dataclass
