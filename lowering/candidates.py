@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self, cast
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
@@ -36,7 +36,7 @@ class Candidate:
 
     def write_to(self, kernel: prim.KernelOp) -> None:
         kernel.strategy, kernel.tile = self.strategy, [self.rows, self.length]
-        kernel.warps, kernel.window = self.warps, self.window
+        kernel.warps, kernel.window = cast(Any, self.warps), self.window
 
     @property
     def per_thread(self) -> float:

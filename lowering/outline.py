@@ -20,7 +20,7 @@ class Outline(ModulePass):
     name = "outline"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        taken, names = set(kernels_of(op)), dict[Hashable, str]()
+        main, taken, names = main_of(op), set(kernels_of(op)), dict[Hashable, str]()
         for block in compiled_blocks(op):
             for fusion in block.ops:
                 if not isinstance(fusion, prim.FusionOp):
@@ -32,7 +32,7 @@ class Outline(ModulePass):
                 if key not in names:
                     names[key] = kernel.sym_name = unused_name(stem, taken)
                     taken.add(kernel.sym_name)
-                    Builder(op.body.block, before=main_of(op), location=fusion.location).add(kernel)
+                    Builder(op.body.block, before=main, location=fusion.location).add(kernel)
                 builder = Builder.before(fusion)
                 outputs = [
                     fusion.inputs[body.args.index(store.target)]  # type: ignore[arg-type]
