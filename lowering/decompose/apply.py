@@ -1,5 +1,6 @@
 """Applying an op's rule: what it is given, and what becomes of the tensors that it gives."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -51,17 +52,39 @@ def apply_rule(scope: Scope, op: AtenCallOp, schema: Schema) -> list[Alias]:
             raise Unsupported(f"kernels do not work on {type_.dtype}" if type_.device is None else "it mixes devices")
     given = schema.bind(op.args, op.kwargs)
     written = [given.get(name) for name in schema.written_parameters(given)]
+    if written and schema.keeps_statistics and not schema.returns_written:
+        return _apply_with_statistics(scope, op, schema, rule, call, written)
     if written and not (schema.returns_written and all(isinstance(leaf, Ref) for leaf in written)):
         raise Unsupported("it updates its arguments")
 
     values = _compute(scope, op, schema, rule, call)
-    results = [Alias.whole(Storage(scope.graph, type_, value, False)) for type_, value in zip(call.results, values)]
+    results = _fresh(scope, call, values)
     for position, leaf in enumerate(written):
         target = scope.entries[op.operands[leaf.position]]  # type: ignore[union-attr]
         if isinstance(target, Alias) and not is_resized(scope, op, target, call.results[position]):
             scope.write(target, values[position])
             results[position] = target
     return results
+
+
+def _fresh(scope: Scope, call: Call, values: list[SSAValue]) -> list[Alias]:
+    return [Alias.whole(Storage(scope.graph, type_, value, False)) for type_, value in zip(call.results, values)]
+
+
+def _apply_with_statistics(
+    scope: Scope, op: AtenCallOp, schema: Schema, rule: Any, call: Call, written: list[Any]
+) -> list[Alias]:
+    if schema.op_name == "batch_norm" and 0 in call.shape:  # eager leaves the statistics alone
+        return _fresh(scope, call, _compute(scope, op, schema, rule, call))
+    if len(written) != 2 or not scope.graph.ranges.proves_le(1, call.results[0].numel):
+        raise Unsupported("it updates one statistic alone, or from a batch that may be empty")
+    statistics = [op.operands[leaf.position] for leaf in written]
+    values = _compute(scope, op, schema, rule, call, statistics)
+    for old, new in zip(statistics, values[len(op.results) :], strict=True):
+        target = scope.entries[old]
+        assert isinstance(target, Alias)
+        scope.write(target, new)
+    return _fresh(scope, call, values)
 
 
 def is_resized(scope: Scope, op: AtenCallOp, target: Alias, result: TensorType) -> bool:
@@ -79,7 +102,9 @@ def _call_of(scope: Scope, op: AtenCallOp) -> Call:
     return Call(scope.graph, tuple(map(type_of, op.results)))
 
 
-def _compute(scope: Scope, op: AtenCallOp, schema: Schema, rule: Any, call: Call) -> list[SSAValue]:
+def _compute(
+    scope: Scope, op: AtenCallOp, schema: Schema, rule: Any, call: Call, updated: Sequence[SSAValue] = ()
+) -> list[SSAValue]:
     def literal(leaf: Any) -> Any:
         if isinstance(leaf, Named) and leaf.kind == "complex":
             raise Unsupported("kernels do not work on complex numbers")
@@ -90,7 +115,8 @@ def _compute(scope: Scope, op: AtenCallOp, schema: Schema, rule: Any, call: Call
     else:
         results = schema.call(rule, call, *op.arguments(_operands(scope, op, schema).__getitem__, literal))
     values = []
-    for result, old, type_ in zip([results] if isinstance(results, Tensor) else results, op.results, call.results):
+    for result, old in zip([results] if isinstance(results, Tensor) else results, (*op.results, *updated)):
+        type_ = type_of(old)
         value = result.to(type_.dtype, implicit=True).expand(type_.shape).value
         values.append(value if value.name_hint else name_value(value, old.name_hint))
     return values

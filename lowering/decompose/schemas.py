@@ -33,6 +33,7 @@ _UNDECLARED_UPDATES = {
     "_batch_norm_impl_index": "training",
     "instance_norm": "use_input_stats",
 }
+_DECLARED_UPDATES = ("_native_batch_norm_legit", "_batch_norm_with_update")
 # Whether these give a view or a copy depends on the strides of their input.
 _MAY_COPY = {"reshape", "reshape_as", "flatten", "ravel", "contiguous"}
 _CHANGES_METADATA = {
@@ -67,6 +68,11 @@ class Schema:
         return self.written_parameters() == first != []
 
     @property
+    def keeps_statistics(self) -> bool:
+        """Whether the op may write to running statistics, whose new values its rule gives after the results."""
+        return self.callee.startswith("aten.") and self.op_name in (*_UNDECLARED_UPDATES, *_DECLARED_UPDATES)
+
+    @property
     def may_copy(self) -> bool:
         return self.callee.startswith("aten.") and self.op_name in _MAY_COPY
 
@@ -97,7 +103,7 @@ class Schema:
             return (self.callee,)
         if self.is_in_place:
             name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
-        elif self.written_parameters():
+        elif self.written_parameters() and (self.overload or not self.keeps_statistics):
             return (f"{name}.{self.overload}", name) if self.overload else ()
         return ".".join([name, *overload]), name
 

@@ -1,6 +1,7 @@
 """Runs one entry of PyTorch's OpInfo database through Stepwell, and says how it fared."""
 
 import itertools
+import math
 import random
 import time
 import traceback
@@ -52,6 +53,8 @@ class Settings:
     seed: int = 0
     dtypes: tuple[str, ...] = DTYPES
     assemble: bool = False  # also build the kernels for sm_90
+    dynamic: bool = False  # with symbolic sizes
+    special: bool = False  # with infinities and NaNs among the inputs
 
     @property
     def device(self):
@@ -78,8 +81,8 @@ class Outcome:
 class Sample:
     """A call of an op, as a function of the tensors among its arguments."""
 
-    def __init__(self, op, dtype, sample):
-        self.op, self.dtype = op, dtype
+    def __init__(self, op, sample):
+        self.op = op
         self.leaves, self.nesting = tree_flatten(((sample.input, *sample.args), sample.kwargs))
         self.tensors = [leaf for leaf in self.leaves if isinstance(leaf, torch.Tensor)]
 
@@ -118,7 +121,19 @@ def _samples(op, settings):
         offered = list(itertools.islice(op.sample_inputs(str(settings.device), dtype), _MOST_SAMPLES))
         chooser = random.Random(f"{settings.seed} {op.full_name} {dtype}")
         for sample in chooser.sample(offered, min(settings.samples, len(offered))):
-            yield Sample(op, dtype, sample)
+            chosen = Sample(op, sample)
+            if settings.special:
+                chosen.tensors = [_with_special_values(tensor, chooser) for tensor in chosen.tensors]
+            yield chosen
+
+
+def _with_special_values(tensor, chooser):
+    if not tensor.is_floating_point() or tensor.layout != torch.strided or tensor.numel() == 0:
+        return tensor
+    tensor = tensor.clone()
+    for value in chooser.choices([math.inf, -math.inf, math.nan, 0.0], k=chooser.randrange(3)):
+        tensor[tuple(map(chooser.randrange, tensor.shape))] = value
+    return tensor
 
 
 def _runs_eagerly(sample, outcome):
@@ -168,7 +183,9 @@ def _check(samples, settings, outcome):
         if step.name == "decompose":
             library_calls.update(op.callee for op in module.walk() if isinstance(op, prim.PrimCallOp) and op.library)
 
-    program = read_program(function, tuple(inputs()))
+    examples = tuple(inputs())
+    sizes = tuple([torch.export.Dim.AUTO] * tensor.ndim for tensor in examples)
+    program = read_program(function, examples, (sizes,) if settings.dynamic and examples else None)
     options = Options(engine=settings.engine)
     compiled = compile_program(program, options, device=settings.device, after_pass=find_library_calls)
     ours, theirs = inputs(), inputs()

@@ -14,6 +14,8 @@ from dataclasses import asdict
 from fnmatch import fnmatchcase
 from multiprocessing.connection import wait
 
+os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # samples provoke warnings on purpose
+
 import torch
 from entries import DTYPES, ENTRIES, VERDICTS, Outcome, Settings, run_entry
 
@@ -111,6 +113,8 @@ def main():
     parser.add_argument("--dtypes", default=",".join(DTYPES))
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--assemble", action="store_true", help="also build the kernels for sm_90")
+    parser.add_argument("--dynamic", action="store_true", help="leave every size symbolic that export can")
+    parser.add_argument("--special", action="store_true", help="put infinities and NaNs among the inputs")
     parser.add_argument("--json", default=os.devnull, metavar="FILE", help="gets one line for each entry")
     parser.add_argument("--seconds", type=float, default=float("inf"), metavar="LIMIT")
     parser.add_argument("-v", "--verbose", action="store_true", help="print each entry as it ends")
@@ -121,7 +125,8 @@ def main():
     if not names:
         parser.error("no entry matches")
 
-    settings = Settings(args.engine, args.samples, args.seed, tuple(args.dtypes.split(",")), args.assemble)
+    dtypes = tuple(args.dtypes.split(","))
+    settings = Settings(args.engine, args.samples, args.seed, dtypes, args.assemble, args.dynamic, args.special)
     outcomes = []
     with open(args.json, "w") as log:
         for outcome in run_all(names, settings, max(args.workers, 1), args.seconds):

@@ -6,7 +6,7 @@ from typing import Any
 from ....ir.dtypes import DType
 from ....ir.symbolic import Size, floordiv
 from ..registry import Call, rule
-from ..tensors import Tensor, apply
+from ..tensors import Tensor, Unsupported, apply
 from .activations import per_channel
 from .reductions import average, count_of, moments, total
 
@@ -67,21 +67,34 @@ def _native_group_norm(call: Call, x: Tensor, weight: Any, bias: Any, *settings:
 
 
 def _normalize_channels(
-    call: Call, x: Tensor, axes: Sequence[int] | None, parameters: Sequence[Any], eps: float
+    call: Call, x: Tensor, axes: Sequence[int] | None, parameters: Sequence[Any], momentum: float, eps: float
 ) -> list[Tensor]:
-    """By the statistics over `axes`, or without those by the running ones."""
-    x, (weight, bias, running_mean, running_variance) = x.widen(), parameters
+    """By the statistics over `axes`, or without those by the running ones, whose new values follow the results."""
+    x, (weight, bias, *running) = x.widen(), parameters
+    running = [per_channel(values, x) for values in running if values is not None]
     if axes is None:
-        mean, scale = per_channel(running_mean, x), apply("rsqrt", per_channel(running_variance, x) + eps)
+        mean, variance = running
     else:
-        mean, scale = _statistics(x, axes, eps)
-    return _as_results(call, _affine_by_channel((x - mean) * scale, weight, bias), mean, scale)
+        mean, squares = moments(x, axes)
+        variance = squares / count_of(x, axes)
+        observed = (average(value, [0]) for value in (mean, squares / (count_of(x, axes) - 1)))
+        running = [old * (1 - momentum) + new * momentum for old, new in zip(running, observed)]
+    scale = apply("rsqrt", variance + eps)
+    results = _as_results(call, _affine_by_channel((x - mean) * scale, weight, bias), mean, scale)
+    return [*results, *(values.reshape([values.numel]) for values in running)]
 
 
-@rule("batch_norm", "native_batch_norm")
+@rule("batch_norm", "native_batch_norm", "_native_batch_norm_legit")
 def _batch_norm(call: Call, x: Tensor, *arguments: Any) -> list[Tensor]:
-    *parameters, training, _, eps = arguments[:7]
-    return _normalize_channels(call, x, [0, *range(2, x.rank)] if training else None, parameters, eps)
+    *parameters, training, momentum, eps = arguments[:7]
+    return _normalize_channels(call, x, [0, *range(2, x.rank)] if training else None, parameters, momentum, eps)
+
+
+@rule("_batch_norm_with_update")
+def _batch_norm_for_training(call: Call, x: Tensor, *arguments: Any) -> list[Tensor]:
+    if 0 not in call.results[-1].shape:
+        raise Unsupported("it returns cuDNN's workspace")
+    return _batch_norm(call, x, *arguments[:4], True, *arguments[4:])
 
 
 @rule("_native_batch_norm_legit.no_stats")
@@ -91,14 +104,13 @@ def _batch_norm_without_statistics(call: Call, x: Tensor, weight: Any, bias: Any
 
 @rule("_native_batch_norm_legit_no_training", "_batch_norm_no_update")
 def _batch_norm_for_inference(call: Call, x: Tensor, *arguments: Any) -> list[Tensor]:
-    *parameters, _, eps = arguments
-    return _normalize_channels(call, x, None, parameters, eps)
+    return _batch_norm(call, x, *arguments[:4], False, *arguments[4:])
 
 
 @rule("instance_norm")
 def _instance_norm(call: Call, x: Tensor, *arguments: Any) -> list[Tensor]:
-    *parameters, use_input_statistics, _, eps = arguments[:7]
-    return _normalize_channels(call, x, range(2, x.rank) if use_input_statistics else None, parameters, eps)
+    *parameters, training, momentum, eps = arguments[:7]
+    return _normalize_channels(call, x, range(2, x.rank) if training else None, parameters, momentum, eps)
 
 
 @rule("_weight_norm")

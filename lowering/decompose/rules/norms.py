@@ -83,7 +83,10 @@ def _cdist(call: Call, x: Tensor, y: Tensor, order: float, mode: int | None) -> 
         raise Unsupported("a matrix product finds so many distances faster")
     rows = x.widen().reshape([*x.shape[:-1], 1, x.shape[-1]])
     columns = y.widen().reshape([*y.shape[:-2], 1, *y.shape[-2:]])
-    return distance(rows, columns, order, 0.0)
+    difference = rows - columns
+    if order == math.inf:  # here alone, eager's maximum passes over a NaN
+        difference = where(difference.isnan(), 0, difference)
+    return norm(difference, order, [difference.rank - 1]).reshape(call.shape)
 
 
 @rule("cosine_similarity")

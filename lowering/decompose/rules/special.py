@@ -1,4 +1,4 @@
-"""Logarithms of sums and ratios, the normal distribution, and Bessel functions."""
+"""Logarithms of sums and ratios, gamma functions, the normal distribution, and Bessel functions."""
 
 import math
 
@@ -7,6 +7,8 @@ from .arithmetic import is_infinite
 from .pointwise import pointwise, unary
 
 _SQRT_HALF = math.sqrt(0.5)
+_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)  # B2, B4, ...
+_DIGAMMA_STEPS = 10
 
 
 def _smaller_share(x: Tensor, y: Tensor, exponential: str) -> Tensor:
@@ -38,6 +40,19 @@ def _multivariate_lgamma(x: Tensor, order: int) -> Tensor:
     return sum(terms, x.like(order * (order - 1) / 4 * math.log(math.pi)))
 
 
+def _digamma(x: Tensor) -> Tensor:
+    """Reflects a negative argument, then moves it up by the recurrence to where the asymptotic series is accurate."""
+    positive = where(x < 0, 1.0 - x, x)
+    far, series = positive + _DIGAMMA_STEPS, x.like(0)
+    for term, bernoulli in reversed(list(enumerate(_BERNOULLI, 1))):
+        series = (series + bernoulli / (2 * term)) / (far * far)
+    steps = (1.0 / (positive + step) for step in reversed(range(1, _DIGAMMA_STEPS)))
+    value = apply("log", far) - sum(steps, series + 0.5 / far) - 1.0 / positive
+    fraction = x - apply("round", x)
+    pole = where(abs(fraction) < 1e-9, 1.0 / fraction, math.pi / apply("tan", fraction * math.pi))
+    return where(x < 0, where(fraction.eq(0), math.nan, value - pole), value)
+
+
 def _log_normal_cdf(x: Tensor) -> Tensor:
     scaled = x * _SQRT_HALF
     far_left = apply("log", apply("erfcx", -scaled) * 0.5) - scaled * scaled  # where the probability underflows
@@ -50,6 +65,7 @@ def _sin_ratio(x: Tensor) -> Tensor:
 
 unary("logit special_logit", _logit)
 unary("mvlgamma special_multigammaln", _multivariate_lgamma)
+unary("digamma special_digamma special_psi", _digamma)
 unary("special_ndtr", lambda x: apply("erfc", x * -_SQRT_HALF) * 0.5)
 unary("special_log_ndtr", _log_normal_cdf)
 unary("special_ndtri", lambda x: apply("ndtri", x))
@@ -69,6 +85,17 @@ def _modified_bessel(name: str, x: Tensor) -> Tensor:
     return where(is_infinite(apply("exp", abs(x))), value * math.inf, value)
 
 
+def _scaled_modified_bessel(order: int, x: Tensor) -> Tensor:
+    """`exp(-|x|)` times the function. Far out, where the factors leave the range of floats, by Hankel's series."""
+    size, series = abs(x), x.like(1)
+    for term in range(12, 0, -1):
+        series = 1.0 + series * ((2 * term - 1) ** 2 - 4 * order**2) / (size * (8 * term))
+    far = series * apply("rsqrt", size) / math.sqrt(2 * math.pi)
+    return where(size < 50, apply(f"i{order}", x) * apply("exp", -size), apply("copysign", far, x) if order else far)
+
+
+unary("special_i0e", lambda x: _scaled_modified_bessel(0, x))
+unary("special_i1e", lambda x: _scaled_modified_bessel(1, x))
 for _name in ("j0", "j1", "y0", "y1"):
     unary(f"special_bessel_{_name}", lambda x, name=_name: _bessel(name, x))
 unary("i0 special_i0 special_modified_bessel_i0", lambda x: _modified_bessel("i0", x))

@@ -1,0 +1,61 @@
+"""A seeded share of PyTorch's OpInfo entries. `run.py` runs them all."""
+
+import multiprocessing
+import os
+import random
+
+import pytest
+import run
+import supported
+import torch
+from entries import ENTRIES, Settings, run_entry
+from stepwell.lowering.decompose.registry import RULES
+
+ON_GPU = torch.cuda.is_available()
+SETTINGS = Settings("gpu" if ON_GPU else "kernel", samples=2, assemble=not ON_GPU)
+# Each name draws for itself, so that the share stays the same when PyTorch adds entries.
+SHARE = [name for name in sorted(ENTRIES) if random.Random(name).random() < 0.15]
+
+
+@pytest.mark.parametrize("name", SHARE)
+def test_entry_agrees_with_eager(name):
+    outcome = run_entry(name, SETTINGS)
+    if outcome.verdict == "unexportable":
+        pytest.skip(outcome.reason or "it has no samples on this device")
+    assert outcome.verdict not in ("wrong", "crash"), outcome.reason
+
+
+@pytest.mark.parametrize(
+    ("name", "verdict"),
+    [
+        ("nn.functional.cross_entropy", "compiled"),
+        ("empty_like", "compiled"),
+        ("linalg.multi_dot", "library"),
+        ("linalg.qr", "fallback"),
+        ("multinomial", "fallback"),
+    ],
+)
+def test_verdicts(name, verdict):
+    assert run_entry(name, SETTINGS).verdict == verdict
+
+
+def test_a_wrong_rule_is_caught(monkeypatch):
+    monkeypatch.setitem(RULES, "sin", RULES["cos"])
+    assert run_entry("sin", SETTINGS).verdict == "wrong"
+
+
+def test_a_crashing_rule_is_caught(monkeypatch):
+    monkeypatch.setitem(RULES, "sin", lambda call, x: x.shape[9])
+    outcome = run_entry("sin", SETTINGS)
+    assert outcome.verdict == "crash" and "IndexError" in outcome.reason
+
+
+@pytest.mark.skipif(ON_GPU or "fork" not in multiprocessing.get_all_start_methods(), reason="needs forked workers")
+def test_a_lost_worker_costs_one_entry(monkeypatch):
+    monkeypatch.setitem(RULES, "sin", lambda call, x: os._exit(3))
+    outcomes = run.run_all(["sin", "cos"], Settings(samples=1), workers=1, seconds=100)
+    assert [outcome.verdict for outcome in outcomes] == ["crash", "compiled"]
+
+
+def test_the_page_of_supported_ops_is_current():
+    assert supported.PAGE.read_text() == supported.render(), "run: python tests/opinfo/supported.py"

@@ -1,0 +1,152 @@
+"""Every scalar op, and the rules built from them, on zeros, infinities, NaNs, denormals and the ends of each range."""
+
+import itertools
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import DEVICE, check
+from stepwell import import_program, run_passes
+from stepwell.dialects.scalar_table import SCALAR_OPS, spell
+from stepwell.ir.dtypes import BY_TORCH_NAME
+
+
+def special_values(dtype):
+    if dtype is torch.bool:
+        return torch.tensor([False, True])
+    if not dtype.is_floating_point:
+        limits = torch.iinfo(dtype)
+        small = [value for value in (-7, -2, -1, 0, 1, 2, 3, 7, limits.bits - 1, limits.bits) if value >= limits.min]
+        return torch.tensor([limits.min, limits.min + 1, *small, limits.max], dtype=dtype)
+    magnitudes = [0.0, torch.finfo(dtype).tiny / 4, 1e-3, 0.5, 1.0, 1.5, 2.5, 3.0, 20.5, 100.0, 1e4, math.inf]
+    return torch.tensor([math.nan, *magnitudes, *(-value for value in magnitudes)], dtype=dtype)
+
+
+def every_combination(dtype, arity):
+    columns = zip(*itertools.product(special_values(dtype), repeat=arity))
+    return [torch.stack(column) for column in columns]
+
+
+_DTYPES = {
+    "float": (torch.float32, torch.float64),
+    "int": (torch.int64, torch.int8, torch.uint8),
+    "bool": (torch.bool,),
+}
+# The references of these two go out of their way to avoid a trap, which the test does with its inputs instead.
+_DIVISIONS = {"quot": lambda a, b: torch.div(a, b, rounding_mode="trunc"), "rem": torch.fmod}
+# No PyTorch op becomes these alone, so they are reached through one that uses them.
+_INDIRECT = {"exp2_flushed": lambda a: torch.stack([a, torch.zeros_like(a)], -1).logcumsumexp(-1)}
+
+
+@pytest.mark.parametrize("name", SCALAR_OPS)
+def test_scalar_op(name):
+    spec = SCALAR_OPS[name]
+    dtypes = [dtype for kind in spec.kinds for dtype in _DTYPES[kind]]
+    cases = []
+    for dtype in dtypes:
+        reference = spell(spec.torch, BY_TORCH_NAME[str(dtype).removeprefix("torch.")])
+        function = (_DIVISIONS | _INDIRECT).get(name) or eval(f"lambda {', '.join('ab'[: spec.arity])}: {reference}")
+        operands = every_combination(dtype, spec.arity)
+        if name in _DIVISIONS and not dtype.is_floating_point:
+            a, b = operands
+            operands = [each[(b != 0) & ((a != torch.iinfo(dtype).min) | (b != -1))] for each in operands]
+        cases.append((function, operands))
+
+    def program(*operands):
+        groups = [operands[start : start + spec.arity] for start in range(0, len(operands), spec.arity)]
+        return [function(*group) for (function, _), group in zip(cases, groups)]
+
+    inputs = [operand for _, operands in cases for operand in operands]
+    assert f"scalar.{name}" in {op.name for op in run_passes(import_program(program, inputs), "decompose").walk()}
+    # Errors are allowed in proportion to eager's largest, so small results need a run with no huge ones beside them.
+    moderate = [torch.rand_like(x) * 4 - 2 if x.is_floating_point() else x for x in inputs]
+    check(program, *inputs, also=[moderate])
+
+
+UNARY = {
+    "activations": [
+        *(torch.sigmoid, F.logsigmoid, F.silu, F.mish, F.softplus, F.elu, F.selu, F.leaky_relu, F.rrelu, F.relu),
+        *(F.relu6, F.hardtanh, F.hardsigmoid, F.hardswish, F.softshrink, F.hardshrink),
+        lambda x: F.celu(x, 2.0),
+        lambda x: F.softplus(x, 3.0, 0.2),
+        lambda x: F.threshold(x, 1.5, -9),
+        lambda x: F.gelu(x, approximate="tanh"),
+        lambda x: F.gelu(
+            x.clamp(max=1e4)
+        ),  # eager's CPU kernel turns an infinity into NaN, and its GPU kernel does not
+    ],
+    "tests": [torch.isinf, torch.isfinite, torch.isposinf, torch.isneginf, torch.isnan, torch.signbit],
+    "arithmetic": [
+        *(torch.sign, torch.angle, torch.frac, torch.deg2rad, torch.nan_to_num, torch.reciprocal),
+        lambda x: torch.nan_to_num(x, 1.0, 2.0, 3.0),
+        *(lambda x, exponent=exponent: x**exponent for exponent in (0, 2, 3, -1, -2, 2.5, math.inf, math.nan)),
+    ],
+    "special": [
+        *(
+            torch.logit,
+            torch.sinc,
+            torch.i0,
+            torch.special.i1,
+            torch.special.i0e,
+            torch.special.i1e,
+            torch.digamma,
+            torch.special.entr,
+        ),
+        lambda x: torch.logit(x, 0.25),
+    ],
+}
+BINARY = [
+    *(torch.fmax, torch.fmin, torch.heaviside, torch.logaddexp, torch.logaddexp2, torch.xlogy, torch.special.xlog1py),
+    *(torch.isclose, torch.nextafter, torch.remainder),
+    lambda x, y: torch.isclose(x, y, rtol=0.5, atol=1.0, equal_nan=True),
+    lambda x, y: torch.lerp(x, y, 0.25),
+    lambda x, y: torch.addcmul(x, x, y, value=2),
+    lambda x, y: F.huber_loss(x, y, reduction="none"),
+    lambda x, y: F.smooth_l1_loss(x, y, reduction="none", beta=0.5),
+    lambda x, y: F.kl_div(x, y, reduction="none"),
+    lambda x, y: F.hinge_embedding_loss(x, y, reduction="none"),
+]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("family", UNARY)
+def test_unary_rules(family, dtype):
+    x = special_values(dtype)
+    check(lambda x: [function(x) for function in UNARY[family]], x, also=[(torch.randn_like(x) * 2,)])
+
+
+def test_normal_distribution():
+    functions = [torch.special.ndtr, torch.special.log_ndtr, torch.special.spherical_bessel_j0]
+    check(lambda x: [function(x) for function in functions], special_values(torch.float32))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_binary_rules(dtype):
+    check(lambda x, y: [function(x, y) for function in BINARY], *every_combination(dtype, 2))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_nextafter_is_exact(dtype):
+    x, y = (operand.to(DEVICE) for operand in every_combination(dtype, 2))
+    assert torch.equal(check(torch.nextafter, x, y)(x, y).nan_to_num(7.0), torch.nextafter(x, y).nan_to_num(7.0))
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.int8, torch.uint8], ids=str)
+def test_integer_rules(dtype):
+    check(lambda x, y: [x**y, x**5, x**100, x << y, x >> y, x.sign(), x.signbit()], *every_combination(dtype, 2))
+
+
+@pytest.mark.parametrize("length", [3, 20000])
+def test_reductions(length):
+    """Each row starts and ends with a special value. Long rows are combined online, short ones in two passes."""
+    ends = torch.tensor(list(itertools.product([math.nan, math.inf, -math.inf, 0.0], repeat=2)))
+    x = torch.randn(len(ends), length)
+    x[:, 0], x[:, -1] = ends.T
+
+    def program(x):
+        norms = [torch.linalg.vector_norm(x, order, -1) for order in (0, 2, math.inf, -math.inf)]
+        spreads = [x.var(-1), F.layer_norm(x, [length]), F.rms_norm(x, [length]), x.logsumexp(-1), x.log_softmax(-1)]
+        return *norms, *spreads, x.nanmean(-1), *x.aminmax(dim=-1), x.count_nonzero(-1)
+
+    check(program, x)
