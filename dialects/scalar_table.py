@@ -104,6 +104,8 @@ _SPECS = [
     _rounding("round", "nearbyint"),
     ScalarSpec("sqrt", 1, FLOAT, "a.sqrt()", {"f32": "tl.sqrt_rn(a)", "f64": "libdevice.sqrt(a)"}, cost=8),
     ScalarSpec("exp2", 1, FLOAT, "a.exp2()", "libdevice.exp2(a)", triton_fast="tl.exp2(a)", cost=4),
+    # For terms of a sum that is at least 1: results below 2^-126 may come out as zero.
+    ScalarSpec("exp2_flushed", 1, FLOAT, "a.exp2()", {"f32": "exp2_flushed(a)", "f64": "libdevice.exp2(a)"}),
     _library("exp", cost=8),
     _library("rsqrt", cost=4),
     *map(_library, ("expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "erfinv", "lgamma")),

@@ -157,6 +157,10 @@ def solve(expression: Size, unknown: Size, value: Size) -> Size | None:
     return floordiv(value - rest, slope) if isinstance(slope, int) else None
 
 
+def _is_negated(term: Size) -> bool:
+    return bool(term.as_coeff_Mul()[0] < 0)
+
+
 def to_text(value: Size, python: bool = False) -> str:
     """An expression as IR text or as Python. In IR text `%` and `//` are taken, so it spells functions out."""
     value = plain(value)
@@ -170,10 +174,11 @@ def to_text(value: Size, python: bool = False) -> str:
         return f"({to_text(inner, python)})" if infix else to_text(inner, python)
 
     if value.is_Add:
-        terms = sorted(value.as_ordered_terms(), key=lambda term: term.could_extract_minus_sign())
-        return " + ".join(to_text(term, python) for term in terms).replace(" + -", " - ")
+        first, *terms = sorted(value.as_ordered_terms(), key=_is_negated)
+        signed = (f" - {operand(-term)}" if _is_negated(term) else f" + {to_text(term, python)}" for term in terms)
+        return to_text(first, python) + "".join(signed)
     if value.is_Mul:
-        return " * ".join(operand(factor) for factor in value.args).removeprefix("1 * ").replace("-1 * ", "-", 1)
+        return f"-{operand(-value)}" if _is_negated(value) else " * ".join(map(operand, value.args))
     if value.is_Pow:
         return " * ".join([operand(value.base)] * int(value.exp))
     name, infix = _SPELLINGS[type(value)]

@@ -10,7 +10,7 @@ from xdsl.passes import ModulePass
 from ..dialects import prim, scalar
 from ..dialects.program import compiled_blocks, processors_of, ranges_of
 from ..ir.builder import Builder, replace
-from ..ir.op import source_of
+from ..ir.op import name_value, source_of
 from ..ir.ranges import Ranges
 from ..ir.remarks import remark
 from ..ir.symbolic import Size, ceildiv, dims, multiply, product
@@ -81,4 +81,4 @@ def _split(op: prim.ReduceOp, parts: int, ranges: Ranges) -> None:
         return list(builder.add(reduction).results)
 
     partial = reduce([in_parts(value, identity) for value, identity in zip(op.inputs, op.identity)], len(shape) - 1)
-    replace(op, *reduce(partial, 0))
+    replace(op, *reduce([name_value(value, "partial") for value in partial], 0))

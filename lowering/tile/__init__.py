@@ -19,6 +19,7 @@ from ...ir.builder import Builder, erase, replace
 from ...ir.dtypes import DType
 from ...ir.errors import StepwellError
 from ...ir.op import name_value, source_of
+from ...ir.symbolic import compare
 from ...ir.types import tensor_type
 from .elements import TiledKernel, build_kernel
 
@@ -37,9 +38,19 @@ class Tile(ModulePass):
             with _deep_recursion():
                 tiled = build_kernel(kernel, ranges)
             Builder.before(kernel).add(tiled.function)
-            erase(kernel)
             for launch in launches.get(kernel.sym_name, []):
+                if kernel.strategy == "block" and not ranges.proves_le(kernel.length, kernel.tile[1]):
+                    _guard_length(launch, kernel)
                 _complete(launch, tiled)
+            erase(kernel)
+
+
+def _guard_length(launch: host.LaunchOp, kernel: prim.KernelOp) -> None:
+    """A schedule written by hand may lack the branch that keeps longer rows away from a kernel that holds them whole."""
+    fits, parent = compare("le", kernel.length, kernel.tile[1]), launch.parent_op()
+    if not isinstance(parent, host.WhenOp) or parent.condition != fits:
+        message = f"the rows of @{kernel.sym_name} do not fit in its tile"
+        Builder.before(launch).add(host.GuardOp.make(condition=fits, message=message))
 
 
 def _complete(launch: host.LaunchOp, tiled: TiledKernel) -> None:

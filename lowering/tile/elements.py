@@ -116,18 +116,18 @@ class _Elements:
         """Calls `touch(offset, mask)`, or `touch(offset)` where no mask is needed."""
         writer, indices = self.writer, self.indices
         expression = indices.ranges.simplify(offset_of(index, type_of(tensor).strides))
-        offset, mask = self.strategy.aligned(expression) or indices.value(expression), indices.mask(bounds)
-        shape = _common_shape([offset, *carried, *([mask] if mask else [])])
-        offset = named(writer.broadcast(offset, shape), "offset")
-        if mask is None:
-            return touch(offset)
+        offset = self.strategy.aligned(expression) or indices.value(expression)
+
+        def masked() -> Values:
+            mask = list(filter(None, [indices.mask(bounds)]))
+            return touch(named(writer.broadcast(offset, _common_shape([offset, *carried, *mask])), "offset"), *mask)
+
         # A mask that cuts through a vector makes every access of the kernel a narrow one. Most tiles can do without.
-        whole = indices.everywhere(bounds) if self._mask_splits_vectors(tensor, expression, bounds) else None
-        return (
-            touch(offset, mask)
-            if whole is None
-            else writer.branch(whole, lambda: touch(offset), lambda: touch(offset, mask))
+        is_full = shape_of(offset) == self.strategy.shape
+        whole = (
+            indices.everywhere(bounds) if is_full and self._mask_splits_vectors(tensor, expression, bounds) else None
         )
+        return masked() if whole is None else writer.branch(whole, lambda: touch(named(offset, "offset")), masked)
 
     def _mask_splits_vectors(self, tensor: SSAValue, offset: Size, bounds: list[Bound]) -> bool:
         width, indices = VECTOR_BYTES // dtype_of(tensor).itemsize, self.indices

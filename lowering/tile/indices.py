@@ -176,6 +176,13 @@ class Indices:
         return mask and named(mask, "mask")
 
     def _test(self, position: Size, limit: Size | None) -> SSAValue:
+        if (lanes := self.lanes.get(position)) and self.value(position) is not lanes.steps:
+            # With the scalars on one side, each lane compares a constant, and in 32 bits.
+            writer = self.writer
+            edge = writer.apply("sub", self.value(limit or 0), self.value(lanes.origin))
+            if dtype_of(edge) is DType.i64:
+                edge = writer.cast(writer.apply("min", writer.apply("max", edge, 0), lanes.count), DType.i32)
+            return writer.apply("ge" if limit is None else "lt", lanes.steps, edge)
         if limit is None:
             return self.writer.apply("ge", self.value(position), 0)
         return self.writer.apply("lt", self.value(position), self.value(limit))

@@ -71,13 +71,13 @@ class Lookback:
         first = writer.apply(
             "mul", writer.cast(self.row_block, self.indices.dtype_for(self.words)), value(sum(self.counts))
         )
-        first = first if self.row_blocks != 1 else writer.constant(0, dtype_of(first))
+        first = named(first, "first_slot") if self.row_blocks != 1 else writer.constant(0, dtype_of(first))
         slot = writer.apply("add", writer.apply("add", first, value(sum(self.counts[:level]))), unit)
         if self.tile_rows > 1:
             slot = writer.apply(
                 "add", writer.apply("mul", slot, self.tile_rows), writer.lanes((self.tile_rows, 1), "lanes")
             )
-        return writer.apply("add", writer.apply("mul", slot, self._slot_words), value(self._start))
+        return named(writer.apply("add", writer.apply("mul", slot, self._slot_words), value(self._start)), "offset")
 
     def _publish(self, level: int, unit: SSAValue, values: Values) -> Values:
         return self.writer.add(kernel.PublishOp.make([self.workspace, self._offset(level, unit), *values]))

@@ -34,6 +34,10 @@ class Strategy:
         self.tile_rows, self.tile_length = op.tile
         self.start()
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.tile_rows, self.tile_length
+
     def start(self) -> None:
         raise NotImplementedError
 
@@ -70,6 +74,10 @@ class Strategy:
 
 
 class Flat(Strategy):
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.tile_rows,)
+
     def start(self) -> None:
         self.grid = ceildiv(self.op.rows, self.tile_rows)
         self.row = self._axis("index", self._program_id(), (self.tile_rows,), self.op.rows)
@@ -169,10 +177,12 @@ class Sweep(Strategy):
         """Full tiles of `values`, with the identity, if there is one, in the lanes outside the row."""
         writer, bounds = self.writer, self.indices.relevant(frozenset([along]))
         values = [writer.broadcast(value, self.shape) for value in values]
-        if identity is None or (mask := self.indices.mask(bounds)) is None:
+        if identity is None or not bounds:
             return values
 
         def select() -> Values:
+            mask = self.indices.mask(bounds)
+            assert mask is not None
             return [writer.apply("select", mask, value, fill) for value, fill in zip(values, identity)]
 
         whole = None if isinstance(self, InBlock) else self.indices.everywhere(bounds)
@@ -199,10 +209,12 @@ class Sweep(Strategy):
         if self.vector == 1 or op.identity is not None:
             return plain()
         bounds = self.indices.relevant(frozenset([along]))
-        mask, whole = self.indices.mask(bounds), self.indices.everywhere(bounds)
-        assert mask is not None and whole is not None
+        whole = self.indices.everywhere(bounds)
+        assert whole is not None
 
         def skipping_absent() -> Values:
+            mask = self.indices.mask(bounds)
+            assert mask is not None
             present = self.writer.cast(mask, DType.i32)
             return self.writer.sweep(kernel.ScanOp, [*values, present], _skipping_absent(op), reverse=op.reverse)[:-1]
 

@@ -21,6 +21,8 @@ from .expressions import constant, fill, has_literal, is_infix, is_typed_as, lit
 from .helpers import HELPERS
 
 _RESERVED = {"tl", "triton", "libdevice", *HELPERS, *keyword.kwlist, *dir(builtins)}
+_RESULT_NAMES = {"add": "summed", "sub": "difference", "mul": "product", "select": "chosen"}
+_RESULT_NAMES |= {"div": "ratio", "quot": "quotient", "rem": "remainder", "max": "larger", "min": "smaller"}
 _LONGEST_INLINED = 56  # characters
 
 
@@ -132,7 +134,7 @@ class _Function:
         """Gives a value a line of its own if it has a name, several uses or a long expression."""
         uses = [use.operation for use in value.uses]
         is_local = len(uses) == 1 and uses[0].parent is value.owner.parent and not _repeats_operands(uses[0])  # type: ignore[union-attr]
-        is_anonymous = value.name_hint in (None, "offset", "mask", "lanes")
+        is_anonymous = value.name_hint in (None, "offset", "mask", "lanes", "origin", "to")
         if is_local and is_anonymous and len(ast.unparse(expression)) <= _LONGEST_INLINED:
             self.expressions[value] = expression
         else:
@@ -161,6 +163,8 @@ class _Function:
         return self.of(values[0]) if len(values) == 1 else ast.Tuple([self.of(value) for value in values])
 
     def pointer(self, buffer: SSAValue, offset: SSAValue) -> ast.expr:
+        if _is_base_plus_lanes(offset):
+            return fill("a + b + c", self.of(buffer), *map(self.beside, offset.owner.operands))  # type: ignore[union-attr]
         return (
             self.of(buffer) if scalar.constant_of(offset) == 0 else fill("a + b", self.of(buffer), self.beside(offset))
         )
@@ -171,8 +175,8 @@ class _Function:
                 if results:
                     self.assign(results, self.tuple_of(op.operands))
             elif isinstance(op, scalar.ElementwiseOp):
-                if not isinstance(op, scalar.ConstantOp):
-                    self.define(op.result, self._elementwise(op))
+                if not isinstance(op, scalar.ConstantOp) and not _is_base_plus_lanes(op.result):
+                    self.define(op.result, self._elementwise(op), _describe(op))
             elif (method := getattr(self, f"_{op.name.replace('.', '_')}", None)) is not None:
                 method(op)
             else:
@@ -190,14 +194,16 @@ class _Function:
         operand_type = dtype_of(op.operands[0])
         fast = op.SPEC.triton_fast if operand_type is DType.f32 and not op.exact else None
         template = fast or spell(op.SPEC.triton, operand_type)
-        self.file.uses_libdevice |= template.startswith("libdevice.")
+        self.file.uses_libdevice |= "libdevice." in template
+        if op.SPEC.name in HELPERS and template.startswith(op.SPEC.name):
+            self.file.helper(op.SPEC.name)
         return fill(template, *self.operands(op.operands, is_infix(template)))
 
     def _scalar_yield(self, op: scalar.YieldOp) -> None:
         self.line(f"return {', '.join(ast.unparse(self.of(value)) for value in op.operands)}")
 
     def _scf_if(self, op: scf.IfOp) -> None:
-        results = [self.declare(result) for result in op.results]
+        results = [self.declare(result, "chosen") for result in op.results]
         with self.indented(f"if {ast.unparse(self.of(op.cond))}:"):
             self.print_block(op.true_region.block, results)
         if op.false_region.blocks:
@@ -226,7 +232,7 @@ class _Function:
     def _kernel_broadcast(self, op: kernel.BroadcastOp) -> None:
         known, shape = scalar.constant_of(op.source), shape_of(op.result)
         if known is not None:
-            self.define(op.result, constant(known, dtype_of(op.result), shape))
+            self.define(op.result, constant(known, dtype_of(op.result), shape), "filled")
         else:
             self.define(op.result, fill(f"tl.broadcast_to(a, {list(shape)})", self.of(op.source)))
 
@@ -236,7 +242,10 @@ class _Function:
 
     def _kernel_load(self, op: kernel.LoadOp) -> None:
         expression = self._access("load", op, op.mask)
-        self.assign([self.declare(op.result)], expression)
+        if isinstance(op.next_op, scf.YieldOp) and op.result.has_one_use():
+            self.expressions[op.result] = expression
+        else:
+            self.assign([self.declare(op.result, "loaded")], expression)
 
     def _kernel_store(self, op: kernel.StoreOp) -> None:
         self.line(ast.unparse(self._access("store", op, op.value, op.mask)))
@@ -306,7 +315,26 @@ class _Function:
             waits = waits[count:]
 
 
+def _describe(op: scalar.ElementwiseOp) -> str:
+    """A name for a value that the program did not name."""
+    if isinstance(op, scalar.CastOp | scalar.BitcastOp):
+        return f"{op.source.name_hint or 'as'}_{dtype_of(op.result)}"
+    kind = op.name.removeprefix("scalar.")
+    return "holds" if dtype_of(op.result) is DType.i1 else _RESULT_NAMES.get(kind, kind)
+
+
+def _is_base_plus_lanes(value: SSAValue) -> bool:
+    """An offset whose scalar part is best added to the pointer first, so that all lanes share one address register."""
+    op = value.owner
+    if not isinstance(op, scalar.TableOp) or op.SPEC.name != "add" or shape_of(op.operands[0]):
+        return False
+    is_offset = all(isinstance(use.operation, kernel.LoadOp | kernel.StoreOp) and use.index == 1 for use in value.uses)
+    return is_offset and isinstance(op.operands[1].owner, kernel.RangeOp)
+
+
 def _repeats_operands(op: Operation) -> bool:
+    if op.results and _is_base_plus_lanes(op.results[0]):
+        return True
     return isinstance(op, kernel.PublishOp | kernel.LookbackOp | scf.ForOp)
 
 

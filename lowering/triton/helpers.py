@@ -1,6 +1,12 @@
 """The few Triton functions that kernels share. A kernel's file holds those that it uses."""
 
 HELPERS = {
+    "exp2_flushed": '''
+@triton.jit
+def exp2_flushed(x):
+    """One instruction, where `tl.exp2` spends three more on subnormal results."""
+    return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+''',
     "publish": '''
 @triton.jit
 def publish(pointer, bits):

@@ -176,9 +176,9 @@ _register_spread("var")
 _register_spread("std")
 
 
-def decay(x: Tensor) -> Tensor:
+def decay(x: Tensor, power: str = "exp2") -> Tensor:
     """`exp(x)` for `x <= 0`. There the rounding of `x * log2(e)` costs less than an ulp of 1, so one `exp2` will do."""
-    return apply("exp2", x * LOG2_E) if x.dtype is DType.f32 else apply("exp", x)
+    return apply(power, x * LOG2_E) if x.dtype is DType.f32 else apply("exp", x)
 
 
 def start_exponentials(x: Tensor) -> list[Tensor]:
@@ -189,7 +189,7 @@ def start_exponentials(x: Tensor) -> list[Tensor]:
 def add_exponentials(left: Sequence[Tensor], right: Sequence[Tensor]) -> list[Tensor]:
     rises = right[0] > left[0]
     # Equal infinities have no difference to take. A NaN stays in the peak, so the total may lose it.
-    scale = where(left[0].eq(right[0]), 1.0, decay(-abs(left[0] - right[0])))
+    scale = where(left[0].eq(right[0]), 1.0, decay(-abs(left[0] - right[0]), "exp2_flushed"))
     return [left[0].maximum(right[0]), where(rises, left[1], right[1]) * scale + where(rises, right[1], left[1])]
 
 
