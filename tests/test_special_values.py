@@ -137,6 +137,12 @@ def test_integer_rules(dtype):
     check(lambda x, y: [x**y, x**5, x**100, x << y, x >> y, x.sign(), x.signbit()], *every_combination(dtype, 2))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64], ids=str)
+def test_ldexp_by_a_power_that_is_out_of_range(dtype):
+    exponents = torch.tensor([-5000, -1100, -200, -20, 0, 7, 20, 200, 1100, 5000], dtype=torch.int32)
+    check(torch.ldexp, special_values(dtype)[:, None].repeat(1, len(exponents)), exponents)
+
+
 @pytest.mark.parametrize("length", [3, 20000])
 def test_reductions(length):
     """Each row starts and ends with a special value. Long rows are combined online, short ones in two passes."""

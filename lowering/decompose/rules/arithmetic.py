@@ -41,7 +41,19 @@ unary("rad2deg", lambda x: x * (180 / math.pi))
 pointwise("heaviside", lambda x, at_zero: where(x.eq(0), at_zero, (x > 0).to(x.dtype)))
 pointwise("fmax", lambda x, y: where(x.isnan() | (x < y), y, x))
 pointwise("fmin", lambda x, y: where(x.isnan() | (x > y), y, x))
-pointwise("ldexp", lambda x, exponent: x * apply("pow", 2.0, exponent), to_float=True)
+
+
+@rule("ldexp", pointwise=True)
+def _ldexp(call: Call, x: Tensor, exponent: Tensor) -> Tensor:
+    is_exact = x.dtype.is_float and exponent.dtype.is_int
+    x, exponent = promote(call, x, exponent, to_float=True)
+    if not is_exact:
+        return x * apply("pow", 2.0, exponent)
+    # The power of two may be out of range where the product is not, but its cube root never is.
+    limit = 2400 if x.dtype is DType.f64 else 300  # enough to take any float to zero or infinity
+    exponent = exponent.maximum(-limit).minimum(limit)
+    third = apply("trunc", exponent / 3)
+    return x * apply("exp2", third) * apply("exp2", third) * apply("exp2", exponent - third * 2)
 
 
 @rule("signbit", pointwise=True)
