@@ -1,6 +1,6 @@
 """Shapes, strides, and the arithmetic between a position in a tensor and its offset in memory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from .ranges import Ranges, linear_terms
 from .symbolic import Index, Shape, Size, dims, floordiv, mod, multiply, plain, product, substitute
@@ -65,13 +65,15 @@ def as_strided(offset: Size, rank: int) -> tuple[Shape, Size] | None:
     return None if terms else (strides, start)
 
 
-def reshaped_strides(shape: Shape, strides: Shape, new_shape: Shape, ranges: Ranges) -> Shape | None:
+def reshaped_strides(
+    shape: Shape, strides: Shape, new_shape: Shape, equal: Callable[[Size, Size], bool]
+) -> Shape | None:
     """The strides under which `new_shape` walks the same elements in the same order, if there are any."""
     if 0 in shape:
         return dense_strides(new_shape)
     runs: list[tuple[Size, Size]] = []  # (elements, stride) of each stretch that one stride walks, fastest first
     for size, stride in reversed([pair for pair in zip(shape, strides) if pair[0] != 1]):
-        if runs and ranges.proves_equal(stride, product(runs[-1])):
+        if runs and equal(stride, product(runs[-1])):
             runs[-1] = (multiply(runs[-1][0], size), runs[-1][1])
         else:
             runs.append((size, stride))
@@ -80,7 +82,7 @@ def reshaped_strides(shape: Shape, strides: Shape, new_shape: Shape, ranges: Ran
     new_strides: list[Size] = []
     covered = 1
     for size in reversed(new_shape):
-        if size != 1 and len(runs) > 1 and ranges.proves_equal(covered, runs[0][0]):
+        if size != 1 and len(runs) > 1 and equal(covered, runs[0][0]):
             runs, covered = runs[1:], 1
         new_strides.append(multiply(covered, runs[0][1]))
         covered = multiply(covered, size)

@@ -47,7 +47,7 @@ class Outline(ModulePass):
 def _describe(fusion: prim.FusionOp) -> str:
     kinds = {type(op) for op in fusion.block.ops}
     kind = "scan" if prim.ScanOp in kinds else "reduce" if prim.ReduceOp in kinds else "map"
-    return "_".join(filter(None, (kind, fusion.stores[-1].result.name_hint)))
+    return f"{kind}_{fusion.stores[-1].result.name_hint or 'result'}"
 
 
 def unused_name(stem: str, taken: Container[str]) -> str:

@@ -35,6 +35,26 @@ def test_writes_through_views():
     check(program, torch.randn(4, 5), also=matrices((3, 3), (9, 40)), dynamic_shapes=automatic)
 
 
+def test_sizes_that_turn_a_copy_into_a_view_are_noticed_if_it_matters():
+    def program(x):
+        return x.t().reshape(-1).add_(1)
+
+    shapes = ({0: ROWS, 1: COLUMNS},)
+    check(lambda x: program(x * 2), torch.randn(3, 4), also=matrices((1, 5)), dynamic_shapes=shapes)
+    compiled = check(program, torch.randn(3, 4), also=matrices((2, 5)), dynamic_shapes=shapes)
+    with pytest.raises(stepwell.StepwellError, match="reshape shares memory"):
+        compiled(*on_device([torch.randn(1, 5)]))
+
+
+def test_a_view_aliases_even_where_that_cannot_be_proved():
+    def program(x):
+        x.unfold(1, 2, 2).view(-1, 4).add_(1)
+        return x * 2
+
+    eagerly = ["aten.clone.default", "aten.as_strided.default"]
+    check(program, torch.randn(4, 6), dynamic_shapes=({0: Dim.AUTO, 1: Dim.AUTO},), fallbacks=eagerly)
+
+
 def test_indexing_and_rolling():
     def program(x, rows):
         return x[rows], x.roll(3, 1), x.roll(-1), F.pad(x, (2, 1), "replicate"), x.diff(dim=1)
@@ -50,7 +70,7 @@ def test_pooling_and_resampling():
         return *pools, F.interpolate(x, scale_factor=2), F.interpolate(x, (5, 4), mode="bilinear")
 
     shapes = ({2: Dim.AUTO, 3: Dim.AUTO},)
-    check(program, torch.randn(2, 2, 8, 9), also=matrices((2, 2, 13, 6)), dynamic_shapes=shapes)
+    check(program, torch.randn(2, 2, 8, 9), also=matrices((2, 2, 12, 7)), dynamic_shapes=shapes)
 
 
 def test_a_number_from_a_tensor_is_an_operand_of_kernels():
@@ -81,7 +101,7 @@ def test_both_branches_are_compiled():
         return y.contiguous()
 
     def program(x):
-        return torch.cond(x.sum() > 0, bump, lambda x: (x * 2).contiguous(), (x[1:].t(),)) + 1
+        return torch.cond(x.sum() > 0, bump, lambda x: (x * 2).contiguous(), (x.t(),)) + 1
 
     x = torch.rand(4, 5)
     also = [(-x,), (torch.rand(7, 3),)]

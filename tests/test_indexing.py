@@ -5,12 +5,16 @@ import stepwell
 import torch
 import torch.nn.functional as F
 from harness import DEVICE, ENGINES, check, on_device
+from stepwell.dialects import kernel
+from stepwell.ir.types import dtype_of
+from stepwell.lowering.importer import read_program
+from stepwell.lowering.pipeline import default_pipeline
 from torch.export import Dim
 
 
 def test_advanced_indexing_places_its_dimensions_as_eager_does():
     def program(x, rows, columns):
-        return x[rows], x[:, rows, columns], x[rows, :, columns], x[..., columns.int()], x[columns[0], None, :, rows]
+        return x[rows], x[:, rows, columns], x[rows, :, columns], x[..., columns.int()], x[columns[:1], None, :, rows]
 
     check(program, torch.randn(3, 4, 5), torch.tensor([[-3], [2]]), torch.tensor([-1, 0, 2]))
 
@@ -76,20 +80,18 @@ def far_apart(device):
     return torch.empty(2**31 + 3, dtype=torch.int8, device=device)[:: 2**30 + 1]
 
 
-def source_for(program, *inputs, **options):
-    return "".join(kernel.source for kernel in stepwell.compile(program, inputs, **options).report.kernels)
+def offset_bits(x, size=None):
+    """The width of the offsets at which a kernel that doubles `x` loads it."""
+    module = read_program(lambda x: x * 2, (x,), size and ({0: size},)).module
+    stepwell.run_passes(module, default_pipeline())
+    return max(dtype_of(op.operands[1]).bits for op in module.walk() if isinstance(op, kernel.LoadOp))
 
 
 def test_offsets_have_64_bits_only_where_they_need_them():
-    def double(x):
-        return x * 2
-
     small = torch.zeros(8, dtype=torch.int8)
-    assert "int64" not in source_for(double, small)
-    assert "int64" not in source_for(double, small, dynamic_shapes=({0: Dim("size", max=2**30)},))
-    assert "int64" in source_for(double, small, dynamic_shapes=({0: Dim("size")},))
-    assert "int64" in source_for(double, small[:1].expand(2**31 + 1))
-    assert "int64" in source_for(double, far_apart("cpu"))
+    assert offset_bits(small) == offset_bits(small, Dim("size", max=2**30)) == 32
+    assert offset_bits(small, Dim("size")) == offset_bits(far_apart("cpu")) == 64
+    assert offset_bits(torch.empty(2**31 + 1, dtype=torch.int8)) == 64
 
 
 def test_strides_beyond_32_bits():

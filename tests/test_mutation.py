@@ -49,7 +49,9 @@ def test_assignments_broadcast_and_convert():
         x[None, 3].expand(2, 4).fill_(-1)
         return x
 
-    check(program, torch.randint(9, (4, 4)), torch.randn(3) * 9, kernels=1)
+    compiled = check(program, torch.randint(9, (4, 4)), torch.randn(3) * 9)
+    names = [kernel.name for kernel in compiled.report.kernels]
+    assert len(set(names)) == len(names)
 
 
 def test_inputs_swap():

@@ -13,7 +13,7 @@ from ...ir.layout import as_strided, compose, is_dense, memory_order, offset_of,
 from ...ir.literals import Ref
 from ...ir.op import name_value
 from ...ir.ranges import Ranges, linear_terms
-from ...ir.symbolic import Index, Shape, Size, dims, floordiv, mod
+from ...ir.symbolic import Condition, Index, Shape, Size, dims, floordiv, mod
 from ...ir.types import TensorType, tensor_type
 from .tensors import Graph, Tensor
 
@@ -31,6 +31,8 @@ class Storage:
         self._writes = 0
         self.starts_at_zero = not is_stored  # a tensor from elsewhere may lie anywhere in a larger allocation
         self.is_shared_by_chance = False  # with other strides, a `reshape` would have copied it, or would not have
+        self.twins: list[tuple[Storage, Condition]] = []  # each is other memory only where its condition holds
+        self._assumptions: list[Condition] = []  # under which writes to twins have left this one's value alone
 
     @property
     def root(self) -> "Storage":
@@ -46,7 +48,13 @@ class Storage:
         return self._stored is not None
 
     def value(self) -> SSAValue:
+        self.check_assumptions()
         return self._value
+
+    def check_assumptions(self) -> None:
+        while self._assumptions:
+            message = "at these sizes a reshape shares memory that the program changes; clone its result"
+            self.graph.guard(self._assumptions.pop(), message)
 
     def stored(self) -> SSAValue:
         """The current value in memory, laid out as in eager."""
@@ -59,6 +67,8 @@ class Storage:
     def assign(self, value: SSAValue, is_stored: bool = False) -> None:
         self._value, self._stored = value, value if is_stored else None
         self._writes += 1
+        for twin, condition in self.twins:
+            twin._assumptions.append(condition)
 
 
 @dataclass(frozen=True)
@@ -95,7 +105,7 @@ class Alias:
         return dim % max(self.rank, 1)
 
     def view(self, shape: Shape, index: Index | list[Size], strides: Shape | None = None) -> "Alias":
-        """The window whose element at `d0`, `d1`, ... is this one's at `index`. Give `strides` if that is not linear."""
+        """The window whose element at `d0`, `d1`, ... is this one's at `index`. A non-linear one needs `strides`."""
         ranges = self.graph.ranges.over(shape)
         start = 0
         if strides is None:

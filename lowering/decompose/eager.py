@@ -68,7 +68,7 @@ class EagerCall:
         return next((other for other in self.written if self.entries[other] == self.entries[position]), position)
 
     def _type_of(self, position: int) -> TensorType:
-        return self.layouts.get(position, self.entries[position].type)
+        return self.layouts.get(position) or self.entries[position].type
 
     def _operand(self, position: int) -> SSAValue:
         entry = self.entries[position]

@@ -27,6 +27,8 @@ def finish(scope: Scope, last: Operation, result_types: Sequence[Attribute]) -> 
         return _in_argument(scope, result) or result.stored(keep_aliasing=sharers[result.storage.root] > 1)
 
     values = list(map(store, results, result_types or [None] * len(results)))
+    for storage in scope.homes:
+        storage.check_assumptions()
     changed = {argument: storage.stored() for storage, argument in scope.homes.items() if storage.version}
     for argument, value in changed.items():
         scope.builder.add(host.WriteOp.make([argument, value]))

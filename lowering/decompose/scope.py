@@ -35,7 +35,7 @@ class Scope:
         return Alias.whole(Storage(self.graph, value.type, value, is_stored))
 
     def write(self, target: Alias, value: SSAValue, is_stored: bool = False) -> None:
-        self.depends_on_layout |= target.storage.is_shared_by_chance or target.storage.root.is_shared_by_chance
+        self.depends_on_layout |= target.storage.root.is_shared_by_chance
         target.write(value, is_stored)
 
 

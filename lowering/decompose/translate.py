@@ -19,6 +19,7 @@ from .aliases import Alias, suits_kernels
 from .apply import apply_rule, apply_view_rule
 from .autocast import narrow_autocast_regions
 from .eager import EagerCall
+from .reshapes import note_possible_sharing
 from .results import finish
 from .schemas import Schema, schema_of
 from .scope import Entry, Scope, in_memory, sizes_of
@@ -65,9 +66,7 @@ def _translate(scope: Scope, op: AtenCallOp) -> None:
     if len(results) != len(op.results):
         raise StepwellError(f"{op.callee} has {len(results)} results, not {len(op.results)}", source_of(op))
     if schema.may_copy:
-        for entry in (scope.entries[op.operands[0]], *results):
-            if isinstance(entry, Alias):
-                entry.storage.is_shared_by_chance = True
+        note_possible_sharing(scope.entries[op.operands[0]], results[0])
     if schema.changes_metadata:
         # Later uses of the operand see its new shape, and so does the caller if it is an argument.
         before = scope.entries[op.operands[0]]

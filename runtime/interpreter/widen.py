@@ -94,9 +94,12 @@ class Widener:
 
     def narrowed(self, argument: Tensor, dtype: torch.dtype) -> Tensor:
         """An argument in the program's own dtype, whether or not the caller has widened it."""
-        narrow = argument.to(dtype)
-        if narrow is not argument:
-            calls.fill(self.wide(narrow), argument)
+        if argument.dtype is dtype:
+            return argument
+        # The whole storage, since the program may depend on the argument's strides and on the memory around it.
+        whole = argument.as_strided([argument.untyped_storage().nbytes() // argument.element_size()], [1], 0)
+        narrow = whole.to(dtype).as_strided(argument.shape, argument.stride(), argument.storage_offset())
+        calls.fill(self.wide(narrow), argument)
         return narrow
 
     def call(

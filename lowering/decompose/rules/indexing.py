@@ -1,4 +1,4 @@
-"""Reading a tensor at positions that other tensors hold. As in eager, only some ops count negative ones from the end."""
+"""Reading a tensor at positions that other tensors hold. As in eager, only some ops wrap negative ones."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -33,8 +33,8 @@ def _roll(call: Call, x: Tensor, shifts: Sequence[Size] | int, axes: Sequence[in
     if not axes:
         x, axes = x.reshape((x.numel,)), [0]
     for shift, dim in zip(shifts, map(x.axis, axes if x.rank else ())):
-        size = x.shape[dim]
-        x = x.along(dim, size, lambda at, start=mod(-shift, size), size=size: mod(at + start, size))
+        size, index = x.shape[dim], dims(x.rank)
+        x = x.view(x.shape, replaced(index, dim, mod(index[dim] + mod(-shift, size), size)))
     return x.reshape(call.shape)
 
 

@@ -35,10 +35,10 @@ def _clamped(x: Tensor, dim: int, positions: Tensor) -> Tensor:
 def _nearest(centre: float) -> Resize:
     def resize(x: Tensor, dim: int, size: Size, factor: float | None) -> Tensor:
         old = x.shape[dim]
-        if factor and centre == 0 and size in (old, 2 * old) and size != factor * old:
-            raise Unsupported("eager's own kernels disagree on this scale factor")
         if (times := _whole_factor(old, size, factor, centre)) is not None:
             return x.along(dim, size, lambda at: floordiv(at, times))
+        if factor not in (None, 1, 2) and centre == 0 and size in (old, 2 * old):
+            raise Unsupported("eager's own kernels disagree on this scale factor")
         source = (_places(x, size, DType.f32) + centre) * _step(x, old, size, factor, DType.f32)
         return _clamped(x, dim, source.to(DType.i32))
 

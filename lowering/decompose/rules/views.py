@@ -18,7 +18,7 @@ from ..aliases import Alias, Storage, suits_kernels
 from ..registry import Call, Rule, rule, view_rule
 from ..tensors import Graph, Tensor, Unsupported, replaced, reshape_index
 
-_RESHAPES = ("reshape", "reshape_as", "flatten", "ravel", "view.default", "_unsafe_view")
+_RESHAPES = ("reshape", "reshape_as", "flatten", "ravel", "_unsafe_view")
 _CONVERSIONS = ("to", "type_as", "contiguous")
 
 
@@ -41,13 +41,19 @@ def _dropout(call: Call, x: Alias, probability: float, train: bool) -> Alias:
     return x
 
 
-@view_rule(*_RESHAPES, "view_as", "unflatten", "unsqueeze", "atleast_1d.default", "atleast_2d.default")
+@view_rule(*_RESHAPES, "unsqueeze", "atleast_1d.default", "atleast_2d.default")
 @view_rule("atleast_3d.default")
 def _reshape(call: Call, x: Alias, *_: Any) -> Alias | None:
-    strides = reshaped_strides(x.shape, x.strides, call.shape, call.graph.ranges)
+    strides = reshaped_strides(x.shape, x.strides, call.shape, call.graph.ranges.proves_equal)
     if strides is None:
         return None
     return x.view(call.shape, reshape_index(x.shape, call.shape), strides)
+
+
+@view_rule("view.default", "view_as", "unflatten")
+def _view(call: Call, x: Alias, *_: Any) -> Alias:
+    """These never copy. Where the strides cannot be derived for all sizes, tracing has assumed what they need."""
+    return _reshape(call, x) or x.view(call.shape, reshape_index(x.shape, call.shape), call.results[0].strides)
 
 
 @view_rule("atleast_1d.Sequence", "atleast_2d.Sequence", "atleast_3d.Sequence")
@@ -75,7 +81,7 @@ def _convert(call: Call, x: Alias, *options: Any, copy: bool = False) -> Alias |
     flags = [option for option in options if isinstance(option, bool)]  # non_blocking, then copy
     if copy or flags[1:] == [True] or (result.dtype, result.device) != (x.type.dtype, x.type.device):
         return None
-    x.storage.is_shared_by_chance |= any(getattr(option, "kind", None) == "memory_format" for option in options)
+    x.storage.root.is_shared_by_chance |= any(getattr(option, "kind", None) == "memory_format" for option in options)
     return x if same_strides(x.shape, x.strides, result.strides) else None
 
 
