@@ -100,7 +100,7 @@ def current_device() -> int:
 
 def overrides_dispatch(tensor: torch.Tensor) -> bool:
     """Whether a tensor's class runs ops its own way, so that its memory need not hold its values."""
-    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__  # type: ignore[attr-defined]
 
 
 def higher_order_op(name: str) -> Callable[..., Any] | None:

@@ -11,6 +11,7 @@ from .schedule import Schedule
 from .simplify import Simplify
 from .split_reductions import SplitReductions
 from .tile import Tile
+from .write_in_place import WriteInPlace
 
 _IN_ORDER: tuple[type[ModulePass], ...] = (
     Decompose,
@@ -21,6 +22,7 @@ _IN_ORDER: tuple[type[ModulePass], ...] = (
     ElideRoundings,
     Outline,
     Schedule,
+    WriteInPlace,
     Tile,
     PlanMemory,
 )

@@ -11,7 +11,7 @@ from stepwell.dialects import prim
 from stepwell.dialects.program import top_level
 from stepwell.dialects.text import verify
 from stepwell.lowering.importer import read_program
-from stepwell.lowering.pipeline import PASSES, default_pipeline
+from stepwell.lowering.pipeline import default_pipeline
 from stepwell.runtime.interpreter import interpret
 from stepwell.tools.arguments import copy_arguments, main_arguments
 from stepwell.tools.numerics import compare, find_problem
@@ -44,7 +44,6 @@ class ForceSchedule(ModulePass):
 def forcing(*schedule, **options):
     """The default pipeline, with a schedule of the test's choosing."""
     before, after = default_pipeline().split(",schedule,")
-    assert "schedule" in PASSES
     return [before, ForceSchedule(*schedule, **options), "schedule", after]
 
 

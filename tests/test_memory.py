@@ -1,0 +1,64 @@
+import pytest
+import stepwell
+import torch
+from harness import DEVICE, check
+
+
+def allocates(compiled):
+    return "host.alloc" in compiled.compiled.final.text
+
+
+def test_an_in_place_op_on_an_input_needs_no_temporary():
+    def update(x, y):
+        x[2:].mul_(y[2:]).add_(1)
+        return x
+
+    assert not allocates(check(update, torch.randn(300), torch.randn(300), kernels=1))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.add_(x.t().clone()),
+        lambda x: x.copy_(x.roll(1, 0)),
+        lambda x: x.sub_(x.amax(1, keepdim=True)),
+        lambda x: ((old := x.clone()), x.mul_(2), (old @ x).t() + old)[2],
+    ],
+    ids=["transposed", "rolled", "reduced", "read later"],
+)
+def test_old_values_that_are_still_needed_are_not_overwritten(function):
+    assert allocates(check(function, torch.randint(9, (70, 70)).float()))
+
+
+def test_each_temporary_is_freed_after_its_last_use():
+    def layers(x, weight):
+        for _ in range(6):
+            x = (x @ weight).tanh()
+        return x
+
+    ops = stepwell.compile(layers, (torch.randn(4, 4), torch.randn(4, 4))).compiled.final.module.walk()
+    live = most = 0
+    for op in ops:
+        live += (op.name in ("host.alloc", "prim.call")) - len(op.operands) * (op.name == "host.free")
+        most = max(most, live)
+    assert (most, live) == (2, 1)
+
+
+def peak_bytes(function, *inputs):
+    with torch.no_grad():
+        function(*inputs)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        function(*inputs)
+    return torch.cuda.max_memory_allocated() - before
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", ["gpt2", "llama"])
+def test_peak_memory_is_no_higher_than_eagers(model):
+    import transformers
+
+    sizes = {"num_hidden_layers": 3, "hidden_size": 256, "num_attention_heads": 4, "vocab_size": 1000}
+    network = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(model, use_cache=False, **sizes))
+    network, tokens = network.to(DEVICE).eval(), torch.randint(1000, (8, 256), device=DEVICE)
+    assert peak_bytes(stepwell.compile(network, (tokens,)), tokens) <= peak_bytes(network, tokens)
