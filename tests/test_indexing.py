@@ -39,7 +39,7 @@ def test_binary_search():
         return torch.searchsorted(rows, values), torch.bucketize(values, rows[0], right=True, out_int32=True)
 
     values = torch.tensor([[-9, 0, 1, 2.5, 9, torch.nan]]).repeat(2, 1)
-    check(program, torch.tensor([[0.0, 1, 1, 1, 3], [-1, 0, 2, 3, 9]]), values)
+    check(program, torch.tensor([[0.0, 1, 1, 1, 3], [-1, 0, 2, torch.nan, torch.nan]]), values)
 
 
 OUT_OF_RANGE = {

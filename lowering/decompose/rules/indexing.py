@@ -6,7 +6,7 @@ from typing import Any
 from ....ir.dtypes import DType
 from ....ir.symbolic import Size, dims, is_symbolic
 from ..registry import Call, rule
-from ..tensors import Tensor, Unsupported, broadcast_shape, replaced, where
+from ..tensors import Tensor, Unsupported, apply, broadcast_shape, replaced, where
 from .pointwise import remainder
 from .promotion import common_dtype
 
@@ -115,20 +115,21 @@ def _searchsorted(
     side: str | None = None,
     sorter: Tensor | None = None,
 ) -> Tensor:
-    """A binary search, unrolled: each step settles one bit of the result."""
+    """A binary search, unrolled. It probes where eager's does, which decides the result if a row holds NaNs."""
     length, last = rows.shape[-1], rows.rank - 1
     if is_symbolic(length):
         raise Unsupported("the number of its steps is not known")
     dtype = common_dtype(rows, values)
     values = values.to(dtype) if isinstance(values, Tensor) else call.full(values, dtype)
     rows = rows if sorter is None else take_along(rows, last, sorter)
-    found = call.full(0, DType.i32 if length < 2**30 else DType.i64)
-    for bit in reversed(range(length.bit_length())):
-        further = found + (1 << bit)
-        probe = rows.gather(call.shape, lambda at: [*dims(last), at], further.minimum(length) - 1).to(dtype).widen()
+    low = call.full(0, DType.i32 if length < 2**30 else DType.i64)
+    high = low.like(length)
+    for _ in range(length.bit_length()):
+        middle = apply("shr", low + high, 1)
+        probe = rows.gather(call.shape, lambda at: [*dims(last), at], middle.minimum(length - 1)).to(dtype).widen()
         is_past = probe > values.widen() if right or side == "right" else probe >= values.widen()
-        found = where(is_past | (further > length), found, further)
-    return found
+        low, high = where(is_past | low.eq(high), low, middle + 1), where(is_past, middle, high)
+    return low
 
 
 @rule("bucketize")
