@@ -60,7 +60,11 @@ def words_in(dtypes: list[DType]) -> int:
 
 @define
 class FuncOp(Op):
-    """A kernel. Its arguments are buffers, then sizes. `strategy` records the schedule that it was built from."""
+    """A kernel. Its arguments are buffers, then sizes. `strategy` records the schedule that it was built from.
+
+    Two settings tune the back end without changing what the kernel does: the most `registers` that a thread may use,
+    and the `run` of consecutive lanes that it should hold.
+    """
 
     name = "kernel.func"
     LABEL: ClassVar[str | None] = "sym_name"
@@ -69,9 +73,12 @@ class FuncOp(Op):
     sym_name: str = setting()
     strategy: str = setting()
     warps: Literal[1, 2, 4, 8, 16, 32] = setting()
+    registers: int | None = setting(None)
+    run: Literal[8, 16] | None = setting(None)
     traits = traits_def(IsolatedFromAbove(), NoTerminator())
 
     def check(self) -> None:
+        require(24 <= (self.registers or 24) <= 255, "a thread has from 24 to 255 registers")
         types = list(self.body.block.arg_types)
         sizes = types[sum(isinstance(type_, BufferType) for type_ in types) :]
         require(all(type_ == scalar_type(DType.i64) for type_ in sizes), "takes buffers, then sizes of type i64")

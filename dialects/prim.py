@@ -322,6 +322,8 @@ class KernelOp(FusedOp):
     - `block`: a whole row fits in the tile.
     - `loop`: a block walks along its rows.
     - `split`: a scan with a block for each tile, which looks back at the totals of earlier tiles, `window` at a time.
+
+    `registers` and `run` are passed on to the `kernel.func`.
     """
 
     name = "prim.kernel"
@@ -333,6 +335,8 @@ class KernelOp(FusedOp):
     warps: Literal[1, 2, 4, 8, 16, 32] = setting(4)
     width: Size = setting(None)
     window: int = setting(128)
+    registers: int | None = setting(None)
+    run: Literal[8, 16] | None = setting(None)
 
     def check(self) -> None:
         super().check()

@@ -13,7 +13,7 @@ from xdsl.traits import IsTerminator, Pure
 
 from ..ir.dtypes import DType, Number
 from ..ir.op import Op, define, require, setting
-from ..ir.types import TensorType, dtype_of, has_elements, scalar_type, shape_of, tensor_type, tile_type
+from ..ir.types import TensorType, common_shape, dtype_of, has_elements, scalar_type, shape_of, tensor_type, tile_type
 from .scalar_table import SCALAR_OPS, ScalarSpec
 
 
@@ -21,7 +21,7 @@ def elementwise_type(operands: Sequence[SSAValue], dtype: DType) -> Attribute:
     """The type of a result that has an element of `dtype` for each element of the operands."""
     if isinstance(operands[0].type, TensorType):
         return tensor_type(shape_of(operands[0]), dtype)
-    return tile_type([max(sizes) for sizes in zip(*filter(None, map(shape_of, operands)))], dtype)
+    return tile_type(common_shape(map(shape_of, operands)), dtype)
 
 
 class ElementwiseOp(Op):
@@ -41,7 +41,7 @@ class ElementwiseOp(Op):
         elif self.operands:
             shapes = list(filter(None, map(shape_of, self.operands)))
             broadcast = all(len(own) == len(shape) and all(a in (1, b) for a, b in zip(own, shape)) for own in shapes)
-            require(broadcast and tuple(map(max, zip(*shapes))) == shape, "operands must broadcast to the result")
+            require(broadcast and common_shape(shapes) == shape, "operands must broadcast to the result")
 
 
 @define

@@ -106,6 +106,8 @@ _SPECS = [
     ScalarSpec("exp2", 1, FLOAT, "a.exp2()", "libdevice.exp2(a)", triton_fast="tl.exp2(a)", cost=4),
     # For terms of a sum that is at least 1: results below 2^-126 may come out as zero.
     ScalarSpec("exp2_flushed", 1, FLOAT, "a.exp2()", {"f32": "exp2_flushed(a)", "f64": "libdevice.exp2(a)"}),
+    # For such a sum: the result is within 2^-22 or 2 ulp, whichever is more.
+    ScalarSpec("log2_of_sum", 1, FLOAT, "a.log2()", {"f32": "log2_of_sum(a)", "f64": "libdevice.log2(a)"}),
     _library("exp", cost=8),
     _library("rsqrt", cost=4),
     *map(_library, ("expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "erfinv", "lgamma")),

@@ -1,6 +1,7 @@
 """Printing, parsing and verifying whole programs."""
 
 import io
+import itertools
 from collections.abc import Callable, Iterator
 
 from xdsl.context import Context
@@ -13,8 +14,8 @@ from xdsl.utils.exceptions import DiagnosticException, ParseError, VerifyExcepti
 from ..ir.errors import StepwellError
 from ..ir.literals import Ref, leaves
 from ..ir.op import Op, require, source_of
-from ..ir.symbolic import Size, free_symbols, is_size_symbol
-from ..ir.types import TensorType, dtype_of
+from ..ir.symbolic import Size, dims, evaluate, free_symbols, is_size_symbol, is_symbolic, to_text
+from ..ir.types import TensorType, dtype_of, shape_of
 from . import aten, host, kernel, prim, scalar
 from .program import kernels_of, main_of, ranges_of
 
@@ -99,6 +100,8 @@ def verify(module: builtin.ModuleOp, locate: Callable[[Operation], str | None] =
                 _verify_launch(op, kernels[op.kernel])
             elif isinstance(op, host.SignatureOp):
                 _verify_signature(op, main_of(module))
+            elif isinstance(op, prim.ViewOp | prim.GatherOp):
+                _verify_corners(op)
     except DiagnosticException as error:
         reason = error
         while isinstance(reason.__cause__, VerifyException):
@@ -112,6 +115,22 @@ def _sizes_used_by(op: Operation) -> Iterator[Size]:
             yield from value.type.shape + value.type.strides
     if isinstance(op, Op):
         yield from leaves(op.settings())
+
+
+def _verify_corners(op: prim.ViewOp | prim.GatherOp) -> None:
+    """Kernels trust these indices. Where sizes are static, trying the corners catches any linear one that strays."""
+    shape = shape_of(op.result)
+    ends = {dim.name: (0, size - 1) for dim, size in zip(dims(len(shape)), shape) if not is_symbolic(size)}
+    for at, size in zip(op.index, shape_of(op.source)) if 0 not in shape else ():
+        names = [variable.name for variable in free_symbols(at)]
+        if is_symbolic(size) or not ends.keys() >= set(names):
+            continue
+        for corner in itertools.product(*(ends[name] for name in names)):
+            try:
+                position = evaluate(at, dict(zip(names, corner)))
+            except ZeroDivisionError:
+                raise VerifyException(f"the index {to_text(at)} divides by zero") from None
+            require(0 <= position < size, f"the index reaches {position}, which is out of range for a size of {size}")
 
 
 def _verify_launch(launch: host.LaunchOp, callee: prim.KernelOp | kernel.FuncOp) -> None:

@@ -1,6 +1,6 @@
 """The types of values: tensors, tiles, scalars and Python numbers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -149,6 +149,11 @@ def tensor_type(
 def tile_type(shape: Sequence[int], dtype: DType) -> Attribute:
     """A tile, or a scalar where `shape` has no dimensions."""
     return TileType(_Elements(tuple(shape), dtype)) if shape else scalar_type(dtype)
+
+
+def common_shape(shapes: Iterable[Shape]) -> Shape:
+    """The shape that tiles and scalars broadcast to."""
+    return tuple(map(max, zip(*filter(None, shapes))))
 
 
 def has_elements(type_: Attribute) -> bool:

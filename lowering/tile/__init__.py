@@ -1,7 +1,7 @@
 """The `tile` pass: from a scheduled `prim.kernel` to a `kernel.func`.
 
 The body is built from the outputs back, by asking for a value at an index (`elements`). How blocks share the positions,
-and how they carry a reduction or scan along a row, is the schedule's part (`strategies`, `lookback`).
+and how they carry a reduction or scan along a row, is the schedule's part (`strategy` and those that build on it).
 """
 
 import sys
@@ -60,9 +60,9 @@ def _complete(launch: host.LaunchOp, tiled: TiledKernel) -> None:
         workspace = host.AllocOp.make([], [tensor_type([tiled.workspace], DType.i64)], zeroed=True)
         extras.append(name_value(builder.value(workspace), "workspace"))
     if tiled.fault is not None:
-        where = source_of(tiled.fault) or source_of(launch)
-        message = f"{where + ': ' if where else ''}an index is out of range"
-        extras.append(name_value(builder.value(host.FaultFlagOp.make([], [host.FAULT_TYPE], message=message)), "fault"))
+        flag = builder.add(host.FaultFlagOp.make([], [host.FAULT_TYPE], message="an index is out of range"))
+        flag.location = (tiled.fault if source_of(tiled.fault) else launch).location
+        extras.append(name_value(flag.result, "fault"))
     settings = {"outputs": launch.outputs + len(extras), "sizes": tiled.sizes, "grid": tiled.grid}
     builder.add(host.LaunchOp.make([*launch.buffers, *extras], kernel=launch.kernel, **settings))
     replace(launch)

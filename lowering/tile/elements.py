@@ -14,13 +14,17 @@ from ...ir.layout import compose, flatten, offset_of
 from ...ir.op import name_value, source_of
 from ...ir.ranges import Ranges, linear_terms
 from ...ir.symbolic import Index, Shape, Size, gathered, multiply, product, substitute
-from ...ir.types import dtype_of, shape_of, tile_type, type_of
+from ...ir.types import common_shape, dtype_of, shape_of, tile_type, type_of
 from ..accesses import store_index, swept_index
 from ..heuristics import VECTOR_BYTES
 from .indices import Bound, Indices, variables_in
-from .strategies import STRATEGIES, InBlock, Sweep
+from .loop import Loop
+from .split import Split
+from .strategy import Flat, Grid, Strategy
+from .sweep import InBlock, Sweep
 from .writer import Values, Writer, named
 
+STRATEGIES: dict[str, type[Strategy]] = {"flat": Flat, "grid": Grid, "block": InBlock, "loop": Loop, "split": Split}
 Guard = tuple[Bound, ...]  # from the pads and gathers on the way: the lanes in which a value is needed
 
 
@@ -68,7 +72,7 @@ class _Elements:
             if optional.get(stand_in, True) is not None:
                 stand_in.replace_all_uses_with(body.insert_arg(stand_in.type, len(body.args)))
         erase_unused(body)
-        function = kernel.FuncOp.make([], [], [body], sym_name=op.sym_name, strategy=op.strategy, warps=op.warps)
+        function = kernel.FuncOp.make([], [], [body], **{key: getattr(op, key) for key in kernel.FuncOp.SETTINGS})
         grid = self.indices.ranges.simplify(strategy.grid)
         return TiledKernel(function, grid, self.indices.sizes, strategy.workspace, self.fault)
 
@@ -120,7 +124,9 @@ class _Elements:
 
         def masked() -> Values:
             mask = list(filter(None, [indices.mask(bounds)]))
-            return touch(named(writer.broadcast(offset, _common_shape([offset, *carried, *mask])), "offset"), *mask)
+            return touch(
+                named(writer.broadcast(offset, common_shape(map(shape_of, [offset, *carried, *mask]))), "offset"), *mask
+            )
 
         # A mask that cuts through a vector makes every access of the kernel a narrow one. Most tiles can do without.
         is_full = shape_of(offset) == self.strategy.shape
@@ -258,7 +264,3 @@ def _beyond(bounds: list[Bound]) -> list[Bound]:
         return []
     position, limit, variables = bounds[0].position, bounds[0].limit, bounds[0].variables
     return [Bound(position, 0, variables) if limit is None else Bound(position - limit, None, variables)]
-
-
-def _common_shape(values: Values) -> tuple[int, ...]:
-    return tuple(map(max, zip(*filter(None, map(shape_of, values)))))

@@ -33,6 +33,9 @@ def emit_kernel(function: kernel.FuncOp) -> dict[str, Any]:
     arguments = function.body.block.args
     parameters = [printer.declare(argument) for argument in arguments]
     printer.print_block(function.body.block)
+    lanes = max((shape_of(op.result) for op in function.walk() if isinstance(op, kernel.RangeOp)), default=())
+    if function.run and len(lanes) == 1:
+        printer.line(f"{file.helper('hold_runs')}({parameters[0]}, {lanes[0]}, tl.int{128 // function.run})")
     types = [
         pointer_name(value.type.data) if isinstance(value.type, kernel.BufferType) else "i64" for value in arguments
     ]
@@ -43,7 +46,7 @@ def emit_kernel(function: kernel.FuncOp) -> dict[str, Any]:
         "strategy": function.strategy,
         "source": file.text(printer.text(name, parameters)),
         "signature": dict(zip(parameters, types)),
-        "options": {"num_warps": function.warps, "enable_fp_fusion": not forbids_fma},
+        "options": {"num_warps": function.warps, "maxnreg": function.registers, "enable_fp_fusion": not forbids_fma},
     }
 
 

@@ -7,6 +7,18 @@ def exp2_flushed(x):
     """One instruction, where `tl.exp2` spends three more on subnormal results."""
     return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
 ''',
+    "log2_of_sum": """
+@triton.jit
+def log2_of_sum(x):
+    return tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+""",
+    "hold_runs": '''
+@triton.jit
+def hold_runs(pointer, size: tl.constexpr, narrow: tl.constexpr):
+    """Loads nothing. Triton gives each thread 16 bytes of a kernel's narrowest load, and has no other way to ask."""
+    lanes = tl.arange(0, size)
+    tl.load(pointer.to(tl.pointer_type(narrow)) + lanes, lanes < 0, volatile=True)
+''',
     "publish": '''
 @triton.jit
 def publish(pointer, bits):

@@ -145,8 +145,7 @@ def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
     def combine(left: Sequence[Tensor], right: Sequence[Tensor]) -> list[Tensor]:  # Chan, Golub and LeVeque's update
         count, step = left[2] + right[2], right[0] - left[0]
         share = right[2] / count.maximum(1.0)
-        mean = left[0] * (1.0 - share) + right[0] * share  # `left + step * share` would turn an infinite mean into NaN
-        mean = where(abs(step) < math.inf, left[0] + step * share, where(right[2].eq(0), left[0], mean))
+        mean = where(abs(step) < math.inf, left[0] + step * share, left[0] + right[0])  # an infinite mean stays so
         return [mean, left[1] + right[1] + step * left[2] * (step * share), count]
 
     # One element's squared distance from itself is 0, or NaN if it is infinite.
@@ -194,7 +193,9 @@ def add_exponentials(left: Sequence[Tensor], right: Sequence[Tensor]) -> list[Te
 
 
 def finish_exponentials(peak: Tensor, scaled_total: Tensor) -> Tensor:
-    return peak + apply("log", scaled_total)
+    if peak.dtype is DType.f64:
+        return peak + apply("log", scaled_total)
+    return peak + apply("log2_of_sum", scaled_total) * math.log(2)
 
 
 def exponential_sum(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:

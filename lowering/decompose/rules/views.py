@@ -18,7 +18,7 @@ from ..aliases import Alias, Storage, suits_kernels
 from ..registry import Call, Rule, rule, view_rule
 from ..tensors import Graph, Tensor, Unsupported, replaced, reshape_index
 
-_RESHAPES = ("reshape", "reshape_as", "flatten", "ravel", "_unsafe_view")
+_RESHAPES = ("reshape", "reshape_as", "flatten", "_unsafe_view")
 _CONVERSIONS = ("to", "type_as", "contiguous")
 
 
@@ -50,6 +50,11 @@ def _reshape(call: Call, x: Alias, *_: Any) -> Alias | None:
     return x.view(call.shape, reshape_index(x.shape, call.shape), strides)
 
 
+@view_rule("ravel")
+def _ravel(call: Call, x: Alias) -> Alias | None:
+    return _reshape(call, x) if same_strides(x.shape, x.strides, dense_strides(x.shape)) else None
+
+
 @view_rule("view.default", "view_as", "unflatten")
 def _view(call: Call, x: Alias, *_: Any) -> Alias:
     """These never copy. Where the strides cannot be derived for all sizes, tracing has assumed what they need."""
@@ -70,7 +75,7 @@ def _squeeze(call: Call, x: Alias, axes: int | Sequence[int] | None = None) -> A
     return _reshape(call, x)
 
 
-@rule(*_RESHAPES, "view_copy.default", "_reshape_copy")
+@rule(*_RESHAPES, "ravel", "view_copy.default", "_reshape_copy")
 def _reshaped_copy(call: Call, x: Tensor, *_: Any) -> Tensor:
     return x.reshape(call.shape)
 

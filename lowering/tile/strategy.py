@@ -1,0 +1,86 @@
+"""How the blocks of a kernel share its positions, and the two strategies for kernels that neither reduce nor scan."""
+
+from xdsl.ir import Block, SSAValue
+
+from ...dialects import kernel, prim
+from ...ir.dtypes import DType
+from ...ir.errors import StepwellError
+from ...ir.op import source_of
+from ...ir.ranges import exact_quotient
+from ...ir.symbolic import Size, ceildiv, multiply
+from ...ir.types import scalar_type
+from .indices import Indices
+
+
+class Strategy:
+    """Defines the variables of one block: `row`, and `along(phase)` for each time that it passes along its rows."""
+
+    grid: Size
+    row: Size
+    workspace: Size | None = None  # in words
+
+    def __init__(self, op: prim.KernelOp, indices: Indices, workspace: SSAValue) -> None:
+        self.op, self.indices, self.writer = op, indices, indices.writer
+        self.workspace_buffer = workspace
+        self.tile_rows, self.tile_length = op.tile
+        self.start()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.tile_rows, self.tile_length
+
+    def start(self) -> None:
+        raise NotImplementedError
+
+    def along(self, phase: int) -> Size:
+        return 0
+
+    def aligned(self, offset: Size) -> SSAValue | None:
+        """An offset in a form that shows its alignment, where the plain form would not."""
+        return None
+
+    def finish(self) -> Block:
+        return self.writer.stages[0]
+
+    def _program_id(self) -> SSAValue:
+        return self.writer.value(kernel.ProgramIdOp.make([], [scalar_type(DType.i32)]), "block")
+
+    def _axis(self, name: str, block: SSAValue, shape: tuple[int, ...], extent: Size) -> Size:
+        """The variable for the `block`th tile of an axis."""
+        count = max(shape)
+        origin = self.writer.apply("mul", self.writer.cast(block, self.indices.dtype_for(extent)), count)
+        if count == 1:
+            return self.indices.bind(name, origin, extent)
+        variable = self.indices.bind_lanes(name, origin, shape, extent)
+        if not self.indices.ranges.is_multiple(extent, count):
+            self.indices.require(variable, extent)
+        return variable
+
+    def _split_id(self, number: SSAValue, fast_count: Size) -> tuple[SSAValue, SSAValue]:
+        """(slow, fast) for a grid of two axes that is launched as one."""
+        if fast_count == 1:
+            return number, self.writer.constant(0, DType.i32)
+        count = self.writer.cast(self.indices.value(fast_count), DType.i32)
+        return self.writer.apply("quot", number, count), self.writer.apply("rem", number, count)
+
+
+class Flat(Strategy):
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.tile_rows,)
+
+    def start(self) -> None:
+        self.grid = ceildiv(self.op.rows, self.tile_rows)
+        self.row = self._axis("index", self._program_id(), (self.tile_rows,), self.op.rows)
+
+
+class Grid(Strategy):
+    def start(self) -> None:
+        width, height = self.op.width, exact_quotient(self.op.rows, self.op.width)
+        if height is None:
+            raise StepwellError(f"the width of @{self.op.sym_name} does not divide its rows", source_of(self.op))
+        across = ceildiv(width, self.tile_length)
+        self.grid = multiply(ceildiv(height, self.tile_rows), across)
+        slow, fast = self._split_id(self._program_id(), across)
+        row = self._axis("row", slow, (self.tile_rows, 1), height)
+        self.row = multiply(row, width) + self._axis("column", fast, (1, self.tile_length), width)
