@@ -41,6 +41,12 @@ class SizeRange:
     multiple_of: int
     hint: int
 
+    def in_multiples(self) -> "SizeRange":
+        """The range of the size divided by `multiple_of`."""
+        low = None if self.low is None else -(-self.low // self.multiple_of)
+        high = None if self.high is None else self.high // self.multiple_of
+        return SizeRange(low, high, 1, self.hint // self.multiple_of)
+
 
 @dataclass(frozen=True)
 class Ranges:
@@ -93,7 +99,9 @@ class Ranges:
 
     def is_multiple(self, value: Size, factor: int) -> bool:
         scaled = {size: size * known.multiple_of for size, known in self.sizes if known.multiple_of > 1}
-        return self.simplify(mod(substitute(value, scaled), factor)) == 0
+        counts = tuple((size, known.in_multiples()) for size, known in self.sizes)
+        extents = tuple((variable, substitute(extent, scaled)) for variable, extent in self.variables)
+        return Ranges(counts, extents).simplify(mod(substitute(value, scaled), factor)) == 0
 
 
 def linear_terms(value: Size) -> dict[Size, Size]:
@@ -257,7 +265,8 @@ def _simplify_floordiv(ranges: Ranges, dividend: Size, divisor: Size) -> Size:
         return quotient - 1
     if isinstance(rest, FloorDiv) and ranges.proves_le(0, rest.args[1]):
         return quotient + _simplify_floordiv(ranges, rest.args[0], multiply(rest.args[1], divisor))
-    if isinstance(rest, Mod) and (period := exact_quotient(plain(rest.args[1]), divisor)) is not None:
+    is_remainder = isinstance(rest, Mod) and ranges.proves_le(0, rest.args[1])
+    if is_remainder and (period := exact_quotient(plain(rest.args[1]), divisor)) is not None:
         return quotient + ranges.simplify(mod(floordiv(rest.args[0], divisor), period))
     if digit := _split_digit(ranges, rest, divisor):
         _, high, _, reduced = digit

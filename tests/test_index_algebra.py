@@ -22,7 +22,7 @@ def random_expression(chance, depth):
     if depth == 0:
         return chance.choice([*dims(2), *dims(2), S0, S1, chance.randint(-7, 7)])
     left, right = random_expression(chance, depth - 1), random_expression(chance, depth - 1)
-    divisor = chance.choice([2, 3, 4, 6, 12, S0, S1, 2 * S0])
+    divisor = chance.choice([2, 3, 4, 6, 12, S0, S1, 2 * S0, -2, -12, -2 * S0])
     scaled = multiply(left, chance.choice([-1, 2, 3, 6, S0, S1]))
     digits = multiply(floordiv(left, divisor), divisor) + mod(chance.choice([left, right]), divisor)
     options = [left + right, scaled + right, floordiv(left, divisor), mod(left, divisor), digits]
@@ -42,3 +42,14 @@ def test_simplification_and_bounds_hold_at_every_position(seed):
                 value = evaluate(expression, point)
                 assert evaluate(simple, point) == value, (expression, simple, point)
                 assert low <= value <= high and (value >= 0 or not is_nonnegative), (expression, point)
+
+
+def test_a_remainder_by_a_negative_number_is_no_digit():
+    simple = SIZES.simplify(floordiv(mod(S0, -6), 2))
+    assert [evaluate(simple, {"s0": size}) for size in range(1, 13)] == [size % -6 // 2 for size in range(1, 13)]
+
+
+def test_a_multiple_keeps_its_own_range():
+    sizes = Ranges(((S0, SizeRange(16, None, 8, 256)),))
+    assert sizes.is_multiple(S0, 8) and sizes.is_multiple(minimum(S0, 16), 16)
+    assert not sizes.is_multiple(minimum(S0, 128), 128)
