@@ -8,7 +8,7 @@ from xdsl.ir import BlockArgument, Operation, SSAValue
 from ..dialects import prim, scalar
 from ..ir.layout import compose, offset_of, unflatten
 from ..ir.ranges import Ranges
-from ..ir.symbolic import Index, Shape, Size, dims, multiply, substitute, symbol
+from ..ir.symbolic import Index, Shape, Size, dims, multiply, product, substitute, symbol
 from ..ir.types import TensorType, shape_of, type_of
 
 # A kernel runs over rows, and along each row if it reduces or scans.
@@ -32,7 +32,15 @@ def kernel_ranges(ranges: Ranges, rows: Size, length: Size | None) -> Ranges:
 
 def element_at(shape: Shape, order: Sequence[int], row: Size, along: Size, length: Size | None) -> Index:
     """The element at a kernel's position. `length` is None for a tensor that has one element for each row."""
-    return unflatten(row if length is None else multiply(row, length) + along, shape, order)
+    if length is None:
+        return unflatten(row, shape, order)
+    for cut in range(len(order) + 1):
+        outer, inner = (tuple(shape[dim] for dim in part) for part in (order[:cut], order[cut:]))
+        if product(inner) == length:
+            # Sweeps need the two kept apart, and `simplify` cannot always take their sum apart again.
+            index = dict(zip(order, (*unflatten(row, outer), *unflatten(along, inner))))
+            return tuple(index[dim] for dim in range(len(shape)))
+    return unflatten(multiply(row, length) + along, shape, order)
 
 
 def swept_index(op: prim.SweepOp, index: Index, along: Size) -> Index:

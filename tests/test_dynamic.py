@@ -118,3 +118,36 @@ def test_a_loop_is_compiled():
     x = torch.randn(3, 4)
     compiled = check(program, x, torch.tensor(3), also=[(x, torch.tensor(0)), (x, torch.tensor(1))])
     assert len(compiled.report.kernels) >= 4
+
+
+@pytest.mark.parametrize("dim", [0, 1, 2])
+def test_sweeps_over_a_size_that_is_no_polynomial(dim):
+    def program(x):
+        part = x[::2][1:]
+        return part - part.amax(dim, keepdim=True), part.cumsum(dim)
+
+    x, other = (torch.randint(9, shape).permute(2, 1, 0) for shape in ((9, 4, 6), (3, 5, 11)))
+    check(program, x, also=[(other,)], dynamic_shapes=([Dim.AUTO] * 3,))
+
+
+TRACED_AS_ONE = {
+    "pointwise": lambda x: x[:, ::8] - x,
+    "offset": lambda x: x - x[:, ::3][:, 1:],
+    "pooled": lambda x: F.avg_pool1d(x, 4) * x,
+    "expanded": lambda x: x[:, ::8].expand(2, 5) * 2,
+    "copied": lambda x: x.copy_(x[:, ::8] * 2),
+    "selected": lambda x: torch.where(x[:, ::8] > 0, x, x[:, ::8]),
+    "squeezed": lambda x: x[:, ::8].squeeze(1) * 2,
+}
+
+
+@pytest.mark.parametrize("program", TRACED_AS_ONE.values(), ids=TRACED_AS_ONE)
+def test_a_derived_size_that_was_traced_as_one_broadcasts(program):
+    compiled = check(program, torch.randn(2, 6), also=matrices((2, 5)), dynamic_shapes=({1: Dim.AUTO},))
+    with pytest.raises(stepwell.StepwellError):
+        compiled(*on_device([torch.randn(2, 20)]))
+
+
+@pytest.mark.parametrize("program", [lambda x: x[::8] - x, lambda x: x[::3][1:] - x, lambda x: x[::8].squeeze(0) * x])
+def test_a_derived_size_that_was_traced_as_less_than_two_broadcasts(program):
+    check(program, torch.randn(6), also=matrices(5), dynamic_shapes=({0: Dim.AUTO},))

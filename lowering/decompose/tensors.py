@@ -46,7 +46,7 @@ class Graph:
     def iota(self, shape: Shape, expression: Size) -> "Tensor":
         """A tensor of an expression over `d0`, `d1`, ..., as i32 if that is sure to be enough and else as i64."""
         low, high = self.ranges.over(shape).bounds(expression)
-        dtype = DType.i32 if -(2**31) < low and high < 2**31 - 1 else DType.i64
+        dtype = DType.i32 if low > -(2**31) and high < 2**31 - 1 else DType.i64
         if 0 in shape or not is_symbolic(expression):
             return self.full(shape, 0 if 0 in shape else expression, dtype)
         return self.add(prim.IotaOp.make([], [tensor_type(shape, dtype)], expression=expression))
@@ -140,6 +140,11 @@ class Tensor:
     def expand(self, shape: Sequence[Size]) -> "Tensor":
         if tuple(shape) == self.shape:
             return self
+        hint = self.graph.ranges.hint
+        for old, new in zip(self.shape[::-1], shape[::-1]):
+            is_static = isinstance(old, int) and isinstance(new, int)
+            if old != 1 and hint(old) != hint(new) and (is_static or hint(old) == 1):
+                raise Unsupported(f"a size of {old} is not known to broadcast to {new}")
         trailing = dims(len(shape))[len(shape) - self.rank :]
         return self.view(shape, [0 if size == 1 else position for size, position in zip(self.shape, trailing)])
 

@@ -53,7 +53,7 @@ def import_guard(code: str, parameters: dict[str, Any], importer: GraphImporter)
         condition = _Translator(parameters, importer).visit(ast.parse(code.strip(), mode="eval").body)
     except (SyntaxError, LookupError, TypeError, ValueError, AssertionError):
         raise StepwellError(f"the program was traced assuming {readable}, which cannot be checked") from None
-    importer.sizes.note_multiple(condition)
+    importer.sizes.note_guard(condition)
     importer.guard(condition, f"the program was traced assuming {readable}")
 
 

@@ -120,5 +120,5 @@ def _import_guards(trace: Trace, importer: GraphImporter) -> None:
     for assumed in filter(importer.sizes.are_bound, torch_api.size_guards(size)):
         if (condition := importer.sizes.condition(assumed)) is None:
             raise StepwellError(f"the graph was traced assuming {assumed}, which cannot be checked; export it instead")
-        importer.sizes.note_multiple(condition)
+        importer.sizes.note_guard(condition)
         importer.guard(condition, "the graph was traced for sizes that these do not match")

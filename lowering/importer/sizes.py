@@ -47,6 +47,7 @@ class Sizes:
         self._torch_ranges = ranges
         self._bound: dict[Any, Size] = {}  # by torch's symbol, or by a whole expression that we cannot write
         self._declared: dict[Size, host.SymbolOp] = {}
+        self._nonnegative: list[Size] = [0]  # as the guards on the inputs ensure
 
     def declarations(self) -> list[host.SymbolOp]:
         return list(self._declared.values())
@@ -77,7 +78,17 @@ class Sizes:
             return None
         if kind in ("Pow", "PowByNatural") and isinstance(arguments[1], int) and arguments[1] >= 0:
             return symbolic.product([arguments[0]] * arguments[1])
-        return reduce(_FUNCTIONS[kind], arguments) if kind in _FUNCTIONS else None
+        if kind not in _FUNCTIONS:
+            return None
+        size = reduce(_FUNCTIONS[kind], arguments)
+        return 1 if self._is_one(size) else size
+
+    def _is_one(self, size: Size) -> bool:
+        """Torch keeps `s0 // 4` in a shape even after guarding it to be 1 and broadcasting it. Rules look for the 1."""
+        ranges = self.ranges()
+        if any(found.name[0] == "u" for found in free_symbols(size)) or ranges.hint(size) != 1:
+            return False
+        return all(any(ranges.proves_le(known, gap) for known in self._nonnegative) for gap in (size - 1, 1 - size))
 
     def condition(self, expression: Any) -> Condition | None:
         """One of torch's conditions in terms of bound symbols, if it can be written so."""
@@ -130,8 +141,12 @@ class Sizes:
             else:  # a bare symbol, or a derived dimension such as 2 * s0 + 1
                 self._bind(unknown, value, "s", None if hint is None else root, is_extent and expression.is_Symbol)
 
-    def note_multiple(self, condition: Condition) -> None:
-        """Records `s0 % 8 == 0` in the symbol's declaration, where passes look for it."""
+    def note_guard(self, condition: Condition) -> None:
+        """Learns from a comparison. `s0 % 8 == 0` goes into the symbol's declaration, where passes look for it."""
+        if getattr(condition, "is_Relational", False):
+            gap = condition.lhs - condition.rhs
+            facts = {"==": [gap, -gap], ">=": [gap], ">": [gap - 1], "<=": [-gap], "<": [-gap - 1], "!=": []}
+            self._nonnegative += facts[condition.rel_op]
         if isinstance(condition, sympy.Eq) and isinstance(condition.lhs, symbolic.Mod) and condition.rhs == 0:
             size, factor = map(plain, condition.lhs.args)
             if size in self._declared and isinstance(factor, int):
