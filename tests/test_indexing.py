@@ -56,9 +56,10 @@ OUT_OF_RANGE = {
 def test_an_index_out_of_range_raises(program, wrong, engine):
     x, good, bad = on_device([torch.randn(3, 5), torch.tensor([0, 2]), torch.tensor([0, wrong])])
     compiled = stepwell.compile(program, (x, good), engine=engine)
-    with pytest.raises(stepwell.StepwellError, match="out of range"):
+    with pytest.raises(stepwell.StepwellError, match="out of range") as raised:
         compiled(x, bad)
         compiled.check()
+    assert str(raised.value).count("test_indexing.py") == 1
     torch.testing.assert_close(compiled(x, good), program(x, good))
     compiled.check()
 

@@ -46,7 +46,7 @@ class Tile(ModulePass):
 
 
 def _guard_length(launch: host.LaunchOp, kernel: prim.KernelOp) -> None:
-    """A schedule written by hand may lack the branch that keeps longer rows away from a kernel that holds them whole."""
+    """A hand-written schedule may lack the branch that keeps longer rows away from a kernel that holds them whole."""
     fits, parent = compare("le", kernel.length, kernel.tile[1]), launch.parent_op()
     if not isinstance(parent, host.WhenOp) or parent.condition != fits:
         message = f"the rows of @{kernel.sym_name} do not fit in its tile"
