@@ -90,7 +90,7 @@ def _lower(scope: Scope, op: AtenCallOp, schema: Schema) -> Sequence[Entry]:
             remark("decompose", f"{op.callee} runs eagerly: {refusal}", source_of(op))
         return call.run()
     except (IndexError, TypeError) as error:  # tracing has checked the arguments, but they can be edited since
-        message = f"{op.callee} cannot be compiled with these arguments and result types ({error})"
+        message = f"{op.callee} cannot be compiled with these arguments and result types: {error!r}"
         raise StepwellError(message, source_of(op)) from error
 
 
