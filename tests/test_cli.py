@@ -2,6 +2,7 @@
 
 import io
 import json
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -224,9 +225,9 @@ def test_the_benchmarks_run_shrunk(tmp_path):
 
 def test_every_workload_has_a_target(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    from run import read_targets
     from workloads import WORKLOADS
 
+    read_targets = runpy.run_path(str(ROOT / "benchmarks/run.py"))["read_targets"]  # the OpInfo tests own `run`
     assert [name for name, target in read_targets().items() if len(target) == 1] == list(WORKLOADS)
 
 
