@@ -15,27 +15,23 @@ from stepwell.tools.devices import choose_device
 from stepwell.tools.errors import first_line
 from stepwell.tools.timing import describe_machine, median_ms
 
-SHORT = 2**13  # the longest input that one block scans
-
 
 def cumsum(x):
     return x.cumsum(0)
 
 
-def compile_both(example):
-    """Both compilers get a symbolic length, and the same example to choose a strategy by."""
-    ours = stepwell.compile(cumsum, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
-    torch.compiler.reset()
-    theirs = torch.compile(cumsum, dynamic=True)
-    theirs(example)
-    return {"Stepwell": ours, "eager": cumsum, "torch.compile": theirs}
-
-
-def measure_size(size, runners, device):
+def measure_size(size, device):
+    """Both compilers build for this very size. The peers come last, since a fault in one spoils the GPU for the rest."""
     # Steps of -1, 0 and 1 sum exactly in any order, so results can be checked without an f64 copy of 16 GB.
     x = torch.empty(size, device=device).random_(-1, 2)
     expected = cumsum(x)
-    point = {"elements": size, "ms": {}, "problems": {}}
+    point = {"elements": size, "ms": {"copy": median_ms(partial(torch.empty_like(x).copy_, x), device)}, "problems": {}}
+    torch.compiler.reset()
+    runners = {
+        "Stepwell": stepwell.compile(cumsum, (x,)),
+        "eager": cumsum,
+        "torch.compile": torch.compile(cumsum, dynamic=False),
+    }
     for name, runner in runners.items():
         try:
             if torch.equal(runner(x), expected):
@@ -44,7 +40,6 @@ def measure_size(size, runners, device):
                 point["problems"][name] = "the result differs from eager's"
         except Exception as error:
             point["problems"][name] = first_line(error)
-    point["ms"]["copy"] = median_ms(partial(expected.copy_, x), device)
     return point
 
 
@@ -59,17 +54,14 @@ def main():
     sweep = {"machine": describe_machine(device), "points": []}
     print(f"{sweep['machine']['device']}; median times in ms")
 
-    sizes = [2**power for power in range(arguments.smallest, arguments.largest + 1)]
-    for group in ([size for size in sizes if size <= SHORT], [size for size in sizes if size > SHORT]):
-        runners = compile_both(torch.zeros(min(group[-1], 2**26), device=device)) if group else {}
-        for size in group:
-            point = measure_size(size, runners, device)
-            torch.cuda.empty_cache()
-            cells = [f"{name} {ms:.4f}" for name, ms in point["ms"].items()]
-            cells += [f"{name} FAILED ({problem})" for name, problem in point["problems"].items()]
-            print(f"2^{size.bit_length() - 1}: {', '.join(cells)}", flush=True)
-            sweep["points"].append(point)
-            arguments.json.write_text(json.dumps(sweep, indent=2) + "\n")
+    for power in range(arguments.smallest, arguments.largest + 1):
+        torch.cuda.empty_cache()
+        point = measure_size(2**power, device)
+        cells = [f"{name} {ms:.4f}" for name, ms in point["ms"].items()]
+        cells += [f"{name} FAILED ({problem})" for name, problem in point["problems"].items()]
+        print(f"2^{power}: {', '.join(cells)}", flush=True)
+        sweep["points"].append(point)
+        arguments.json.write_text(json.dumps(sweep, indent=2) + "\n")
     return int(any("Stepwell" in point["problems"] for point in sweep["points"]))
 
 

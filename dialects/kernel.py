@@ -189,6 +189,19 @@ class AtomicOp(_AccessOp):
 
 
 @define
+class PrefetchOp(Op):
+    """A hint that `buffer[offset]` will be loaded soon. It has no other effect, wherever it points."""
+
+    name = "kernel.prefetch"
+
+    buffer = operand_def(BufferType)
+    offset = operand_def()
+
+    def check(self) -> None:
+        require(dtype_of(self.offset) in (DType.i32, DType.i64), "the offset must be i32 or i64")
+
+
+@define
 class FlagOp(Op):
     """Sets the first i32 of a buffer if the condition holds in any lane: how a kernel reports a bad index."""
 
@@ -283,7 +296,7 @@ class LookbackOp(Op):
 KERNEL = Dialect(
     "kernel",
     [
-        *(FuncOp, ProgramIdOp, RangeOp, BroadcastOp, LoadOp, StoreOp, AtomicOp, FlagOp),
+        *(FuncOp, ProgramIdOp, RangeOp, BroadcastOp, LoadOp, StoreOp, AtomicOp, PrefetchOp, FlagOp),
         *(ReduceOp, ScanOp, ExtractOp, PublishOp, LookbackOp),
     ],
     [BufferType, TileType],

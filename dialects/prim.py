@@ -320,7 +320,7 @@ class KernelOp(FusedOp):
     - `flat`: no sweep; one axis.
     - `grid`: no sweep; the positions are cut into rows of `width`, for operands that are transposed or broadcast.
     - `block`: a whole row fits in the tile.
-    - `loop`: a block walks along its rows.
+    - `loop`: a block walks along its rows, and may `prefetch` that many tiles ahead.
     - `split`: a scan with a block for each tile, which looks back at the totals of earlier tiles, `window` at a time.
 
     `registers` and `run` are passed on to the `kernel.func`.
@@ -335,6 +335,7 @@ class KernelOp(FusedOp):
     warps: Literal[1, 2, 4, 8, 16, 32] = setting(4)
     width: Size = setting(None)
     window: int = setting(128)
+    prefetch: int = setting(0)
     registers: int | None = setting(None)
     run: Literal[8, 16] | None = setting(None)
 

@@ -52,6 +52,12 @@ def test_few_rows_are_split_in_two_kernels(shape, dim):
     check(lambda x: (x.sum(dim), x.argmax(dim)), torch.randint(-999, 999, shape), kernels=2)
 
 
+def test_cross_entropy_picks_its_targets_in_the_kernel_that_reads_the_rows():
+    logits, targets = torch.randn(3, 20_011).bfloat16(), torch.tensor([5, -100, 20_010])
+    compiled = check(lambda x, y: torch.nn.functional.cross_entropy(x.float(), y), logits, targets, kernels=2)
+    assert ["x_ptr" in kernel.signature for kernel in compiled.report.kernels] == [True, False]
+
+
 def test_empty_reductions():
     check(lambda x: (x.sum(1), x.prod(1), x.mean(1), x.sum(0), (x > 0).all(1), x.logsumexp(1)), torch.randn(3, 0))
 

@@ -1,13 +1,13 @@
 import math
 
 import pytest
+import stepwell
 import torch
-from harness import DEVICE, check, forcing, on_device
+from harness import DEVICE, ENGINES, check, forcing, on_device
 from stepwell.runtime.interpreter import interpret
 from torch._higher_order_ops.associative_scan import associative_scan_op
 from torch.export import Dim
-
-import stepwell
+from torch.fx.experimental.proxy_tensor import make_fx
 
 SCHEDULES = {
     "block": forcing("block", (1, 512)),
@@ -141,6 +141,14 @@ def test_more_rows_than_a_second_grid_axis_holds():
     check(lambda x: x.cumsum(1), torch.randint(9, (70_000, 3), dtype=torch.int8), kernels=1)
 
 
+def test_gradient_of_a_long_product():
+    x = 1 + torch.randn(2, 8193, dtype=torch.float64) / 1000
+    gradient = make_fx(torch.func.grad(lambda x: x.cumprod(1).sum()))(x.to(DEVICE))
+    compiled = stepwell.compile(gradient, (x.to(DEVICE),), engine=ENGINES[-1])
+    assert "split" in {kernel.strategy for kernel in compiled.report.kernels}
+    torch.testing.assert_close(compiled(x.to(DEVICE)), gradient(x.to(DEVICE)))
+
+
 def test_reduction_of_a_split_scan():
     x = 1 + torch.randn(2, 8193) / 1000
     check(lambda x: (x.cumprod(1).sum(), x.cumprod(1).flip(1).cumsum(1).flip(1) / x), x.double())
@@ -242,9 +250,11 @@ def test_long_scans_with_default_schedules(shape, reverse):
 
 
 @pytest.mark.gpu
-def test_more_than_2_to_the_31_elements():
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_more_than_2_to_the_31_elements(is_dynamic):
     x = torch.ones(2**31 + 1001, dtype=torch.int8, device=DEVICE)
-    result = stepwell.compile(lambda x: x.cumsum(0, dtype=torch.uint8), (x,))(x)
+    example, sizes = (x[:100_000], ({0: Dim("n")},)) if is_dynamic else (x, None)
+    result = stepwell.compile(lambda x: x.cumsum(0, dtype=torch.uint8), (example,), dynamic_shapes=sizes)(x)
     assert torch.equal(
         result[:-1001].view(-1, 256), (torch.arange(256, device=DEVICE) + 1).to(torch.uint8).expand(2**23, -1)
     )

@@ -137,7 +137,15 @@ def find_nodes(block: Block, ranges: Ranges) -> dict[Operation, Node]:
         is_repeated = users[result] > 1 and (cone.cost > _CHEAP or sum(cone.reads.values()) > 1.5 * own_bytes)
         is_spread = demand[result] > 2 * elements(result) and cone.cost > _CHEAP
         is_large = cone.cost > _HEAVIEST or len(cone.reads) > _MOST_READS
-        is_worth_keeping = (is_repeated or is_spread or is_large) and not _is_free(op) and elements(result) > 0
+        # What turns the results of a reduction into the input of the next is best done where those results are.
+        is_between_sweeps = (
+            len(cone.reads) > 1
+            and any(isinstance(use.operation, prim.ReduceOp) for use in result.uses)
+            and any(isinstance(read.owner, prim.ReduceOp) and elements(read) == elements(result) for read in cone.reads)
+        )
+        is_worth_keeping = (
+            (is_repeated or is_spread or is_large or is_between_sweeps) and not _is_free(op) and elements(result) > 0
+        )
         if is_worth_keeping or isinstance(op, prim.SweepOp | prim.StoreOp):
             nodes[op] = _make_node(op, cone.cost, nodes, ranges)
         else:

@@ -78,7 +78,7 @@ class _Sweep:
         )
         warps = 32 if is_read_twice or work.rows < 2 * work.processors else 4
         warps = clamp(next_power_of_two(work.length) // (64 * per_thread), 4, warps)
-        return Choice("loop", (1, 32 * warps * per_thread), warps, reason)
+        return Choice("loop", (1, 32 * warps * per_thread), warps, reason, {"prefetch": 0 if is_read_twice else 2})
 
     def _scan_tile(self) -> int:
         """The most elements whose running values, and then whose results, fit in the registers of four warps."""

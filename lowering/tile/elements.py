@@ -193,7 +193,10 @@ class _Elements:
             return self.writer.add(kernel.LoadOp.make([self.inputs[tensor], offset, *mask], [type_]))
 
         ranges = self.indices.ranges
-        bounds = self.indices.relevant(variables_in(ranges.simplify(offset_of(index, type_of(tensor).strides))), guard)
+        offset = ranges.simplify(offset_of(index, type_of(tensor).strides))
+        bounds = self.indices.relevant(variables_in(offset), guard)
+        if not guard:
+            self.strategy.prefetch(self.inputs[tensor], offset)
         if guard and not ranges.proves_le(1, type_of(tensor).numel):  # in an empty tensor, no offset is safe
             bounds = self.indices.relevant(variables_in(*index).union(*(bound.variables for bound in guard)), guard)
         return self._access(tensor, index, bounds, load)

@@ -45,6 +45,25 @@ class Loop(Sweep):
     def phase_of(self, position: Size) -> int | None:
         return next((phase for phase, loop in self._passes.items() if loop.along == position), None)
 
+    def prefetch(self, buffer: SSAValue, offset: Size) -> None:
+        """The loads of one tile alone keep too few bytes in flight, and more of them would take registers."""
+        writer, indices, loop = self.writer, self.indices, self._passes.get(0)
+        start = loop and self._row_start(offset, loop.along, self.row)
+        if loop is None or start is None or self.tile_rows > 1 or not self.op.prefetch:
+            return
+        threads = min(32 * self.op.warps, self.tile_length)
+        distance = self.op.prefetch * self.tile_length * (-1 if self.reverse else 1)
+        first = writer.apply("add", indices.value(indices.lanes[loop.along].origin), distance)
+        spread = writer.apply("mul", writer.lanes([threads], "threads"), self.tile_length // threads)
+        ahead = writer.apply("add", first, spread)
+        ahead = (
+            writer.apply("max", ahead, 0)
+            if self.reverse
+            else writer.apply("min", ahead, indices.value(self.op.length - 1))
+        )
+        row_start = writer.cast(indices.value(start), indices.dtype_for(offset))
+        writer.add(kernel.PrefetchOp.make([buffer, writer.apply("add", row_start, named(ahead, "ahead"))]))
+
     def _carry(
         self, phase: int, op: prim.ReduceOp | prim.ScanOp, shapes: list[Shape], update: Callable[[Values], Values]
     ) -> Values:

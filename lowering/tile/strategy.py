@@ -39,6 +39,9 @@ class Strategy:
         """An offset in a form that shows its alignment, where the plain form would not."""
         return None
 
+    def prefetch(self, buffer: SSAValue, offset: Size) -> None:
+        """Called for each load, so that a strategy that knows what comes next can ask for it early."""
+
     def finish(self) -> Block:
         return self.writer.stages[0]
 

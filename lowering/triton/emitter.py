@@ -257,6 +257,9 @@ class _Function:
         expression = self._access(f"atomic_{op.combine}", op, op.value, op.mask, options=", sem='relaxed'")
         self.assign([self.declare(op.result, "previous")], expression)
 
+    def _kernel_prefetch(self, op: kernel.PrefetchOp) -> None:
+        self.line(ast.unparse(fill(f"{self.file.helper('prefetch')}(a)", self.pointer(op.buffer, op.offset))))
+
     def _kernel_flag(self, op: kernel.FlagOp) -> None:
         self.line(
             ast.unparse(fill(f"{self.file.helper('raise_flag')}(a, b)", self.of(op.buffer), self.of(op.condition)))

@@ -19,6 +19,12 @@ def hold_runs(pointer, size: tl.constexpr, narrow: tl.constexpr):
     lanes = tl.arange(0, size)
     tl.load(pointer.to(tl.pointer_type(narrow)) + lanes, lanes < 0, volatile=True)
 ''',
+    "prefetch": """
+@triton.jit
+def prefetch(pointer):
+    asm: tl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
+    tl.inline_asm_elementwise(asm, "=r,l", [pointer], dtype=tl.int32, is_pure=False, pack=1)
+""",
     "publish": '''
 @triton.jit
 def publish(pointer, bits):

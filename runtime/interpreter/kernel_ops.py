@@ -133,6 +133,11 @@ def _atomic(op: kernel.AtomicOp) -> Closure:
 
 
 @_closure.register
+def _prefetch(op: kernel.PrefetchOp) -> Closure:
+    return lambda buffer, offset: None
+
+
+@_closure.register
 def _flag(op: kernel.FlagOp) -> Closure:
     first, raised = torch.tensor(0), torch.tensor(1, dtype=torch.int32)
     return lambda buffer, condition: buffer.store(first, raised, condition.any())
