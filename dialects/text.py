@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from xdsl.context import Context
 from xdsl.dialects import builtin, func, scf
-from xdsl.ir import Operation
+from xdsl.ir import Dialect, Operation
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import DiagnosticException, ParseError, VerifyException
@@ -17,11 +17,13 @@ from ..ir.op import Op, require, source_of
 from ..ir.symbolic import Size, dims, evaluate, free_symbols, is_size_symbol, is_symbolic, to_text
 from ..ir.types import TensorType, dtype_of, shape_of
 from . import aten, host, kernel, prim, scalar
+from .inline_asm import InlineAsmOp
 from .program import kernels_of, main_of, ranges_of
 
 FORMAT_VERSION = 1
 FORMAT_ATTRIBUTE = "stepwell.format"
-DIALECTS = (aten.ATEN, scalar.SCALAR, prim.PRIM, kernel.KERNEL, host.HOST)
+_SCALAR = Dialect("scalar", [*scalar.SCALAR.operations, InlineAsmOp])
+DIALECTS = (aten.ATEN, _SCALAR, prim.PRIM, kernel.KERNEL, host.HOST)
 
 
 def make_context() -> Context:
