@@ -1,6 +1,6 @@
 """The `host` dialect: how a program is called, and what the CPU does around its kernels."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from xdsl.ir import Dialect
 from xdsl.irdl import operand_def, region_def, result_def, traits_def, var_operand_def
@@ -40,11 +40,17 @@ class SignatureOp(Op):
 
 @define
 class TargetOp(Op):
-    """The GPU that schedules are chosen for. Kernels are right on any other too."""
+    """The GPU that schedules are chosen for, and the back ends that they may use.
+
+    With `"auto"`, CuteDSL takes only the kernels that need it. `capability` is 90 for `sm_90`; `memory` is in bytes.
+    """
 
     name = "host.target"
 
     processors: int = setting()
+    capability: int = setting(90)
+    memory: int | None = setting(None)
+    backend: Literal["auto", "triton", "cutedsl"] = setting("triton")
 
     def check(self) -> None:
         require(self.processors > 0, "needs at least one processor")

@@ -4,6 +4,7 @@ Tiles of one kernel have one rank, and broadcast against each other and against 
 along the last axis. Offsets count elements.
 """
 
+import math
 from typing import ClassVar, Literal
 
 from xdsl.ir import Attribute, Data, Dialect, SSAValue, TypeAttribute
@@ -29,7 +30,7 @@ from .scalar import check_combine
 
 @irdl_attr_definition
 class BufferType(Data[DType], TypeAttribute):
-    """`!kernel.buffer<f32>`: a pointer to global memory."""
+    """`!kernel.buffer<f32>`: a pointer to memory."""
 
     name = "kernel.buffer"
 
@@ -53,6 +54,10 @@ def reduced_type(value: SSAValue) -> Attribute:
     return tile_type((*shape[:-1], 1) if len(shape) > 1 else (), dtype_of(value))
 
 
+def has_atomic(combine: str | None, dtype: DType) -> bool:
+    return dtype.bits >= 32 and (combine == "add" or (combine in ("max", "min") and dtype.is_int))
+
+
 def words_in(dtypes: list[DType]) -> int:
     """The i64 words in a slot of a look-back workspace. Each holds a flag and 32 bits of one value."""
     return sum(2 if dtype.bits == 64 else 1 for dtype in dtypes)
@@ -62,8 +67,13 @@ def words_in(dtypes: list[DType]) -> int:
 class FuncOp(Op):
     """A kernel. Its arguments are buffers, then sizes. `strategy` records the schedule that it was built from.
 
+    Each `cluster` consecutive blocks run together, and can share a reduction.
+
     Two settings tune the back end without changing what the kernel does: the most `registers` that a thread may use,
     and the `run` of consecutive lanes that it should hold.
+
+    A CuteDSL kernel has one layout for all its tiles, with `threads` along each axis. Along `vector_axis`, a thread
+    holds `vector` consecutive lanes and thread numbers vary fastest. The pattern repeats to fill a tile.
     """
 
     name = "kernel.func"
@@ -75,9 +85,18 @@ class FuncOp(Op):
     warps: Literal[1, 2, 4, 8, 16, 32] = setting()
     registers: int | None = setting(None)
     run: Literal[8, 16] | None = setting(None)
+    cluster: Literal[1, 2, 4, 8] = setting(1)
+    backend: Literal["triton", "cutedsl"] = setting("triton")
+    threads: list[int] = setting([])
+    vector: Literal[1, 2, 4, 8, 16] = setting(1)
+    vector_axis: Literal[0, 1] = setting(0)
     traits = traits_def(IsolatedFromAbove(), NoTerminator())
 
     def check(self) -> None:
+        require(bool(self.threads) == (self.backend == "cutedsl"), "a CuteDSL kernel, and no other, has a layout")
+        if self.threads:
+            is_whole = min(self.threads) > 0 and math.prod(self.threads) == 32 * self.warps
+            require(is_whole and self.vector_axis < len(self.threads), "the layout must place each thread once")
         require(24 <= (self.registers or 24) <= 255, "a thread has from 24 to 255 registers")
         types = list(self.body.block.arg_types)
         sizes = types[sum(isinstance(type_, BufferType) for type_ in types) :]
@@ -130,7 +149,13 @@ def _fits(value: SSAValue, whole: SSAValue) -> bool:
 
 
 class _AccessOp(Op):
-    """An op that touches `buffer[offset]`, in the lanes where its mask, if it has one, holds."""
+    """An op that touches `buffer[offset]`, in the lanes where its mask, if it has one, holds.
+
+    A `width` promises that each aligned group of so many lanes along the kernel's `vector_axis` has one mask, and lies
+    in memory in order, from an offset that is a multiple of the width.
+    """
+
+    width: Literal[1, 2, 4, 8, 16] = setting(1)
 
     def check_access(self, value: SSAValue, mask: SSAValue | None) -> None:
         buffer, offset = self.operands[:2]
@@ -181,11 +206,33 @@ class AtomicOp(_AccessOp):
     value = operand_def()
     mask = opt_operand_def()
     result = result_def()
-    combine: Literal["add"] = setting()
+    combine: Literal["add", "max", "min"] = setting()
 
     def check(self) -> None:
         self.check_access(self.value, self.mask)
         self.check_access(self.result, None)
+        require(has_atomic(self.combine, dtype_of(self.value)), f"there is no atomic {self.combine} of this dtype")
+
+
+@define
+class SharedOp(Op):
+    """`size` elements of uninitialised memory that belong to this block. Only CuteDSL has it."""
+
+    name = "kernel.shared"
+    UNNAMED: ClassVar[str | None] = "size"
+
+    result = result_def(BufferType)
+    size: int = setting()
+
+    def check(self) -> None:
+        require(self.size > 0 and isinstance(self.parent_op(), FuncOp), "needs a size, and a place outside any loop")
+
+
+@define
+class BarrierOp(Op):
+    """Lets the accesses to shared memory that follow see those that came before."""
+
+    name = "kernel.barrier"
 
 
 @define
@@ -227,9 +274,14 @@ class _CombiningOp(_PureOp):
 
 @define
 class ReduceOp(_CombiningOp):
-    """Combines each row, in an order that is unspecified but the same on every run."""
+    """Combines each row, in an order that is unspecified but the same on every run.
+
+    With `cluster`, a row goes on through all the blocks of the cluster, and each of them gets the result.
+    """
 
     name = "kernel.reduce"
+
+    cluster: bool = setting(False)
 
     def check(self) -> None:
         super().check()
@@ -247,6 +299,19 @@ class ScanOp(_CombiningOp):
     def check(self) -> None:
         super().check()
         require(self.result_types == self.operand_types, "the results must have the inputs' types")
+
+
+@define
+class SortOp(_PureOp):
+    """Each row of integers in rising order."""
+
+    name = "kernel.sort"
+
+    source = operand_def(TileType)
+    result = result_def(TileType)
+
+    def check(self) -> None:
+        require(self.result.type == self.source.type and dtype_of(self.source).is_int, "takes and gives integers")
 
 
 @define
@@ -297,7 +362,7 @@ KERNEL = Dialect(
     "kernel",
     [
         *(FuncOp, ProgramIdOp, RangeOp, BroadcastOp, LoadOp, StoreOp, AtomicOp, PrefetchOp, FlagOp),
-        *(ReduceOp, ScanOp, ExtractOp, PublishOp, LookbackOp),
+        *(SharedOp, BarrierOp, ReduceOp, ScanOp, SortOp, ExtractOp, PublishOp, LookbackOp),
     ],
     [BufferType, TileType],
 )

@@ -308,7 +308,7 @@ class FusionOp(FusedOp):
         require(self.result_types == tuple(op.result.type for op in self.stores), "must yield the results' types")
 
 
-Strategy = Literal["flat", "grid", "block", "loop", "split"]
+Strategy = Literal["flat", "grid", "block", "cluster", "loop", "split"]
 
 
 @define
@@ -320,6 +320,7 @@ class KernelOp(FusedOp):
     - `flat`: no sweep; one axis.
     - `grid`: no sweep; the positions are cut into rows of `width`, for operands that are transposed or broadcast.
     - `block`: a whole row fits in the tile.
+    - `cluster`: a whole row fits in the tiles of `cluster` blocks, which reduce it together. It needs CuteDSL.
     - `loop`: a block walks along its rows, and may `prefetch` that many tiles ahead.
     - `split`: a scan with a block for each tile, which looks back at the totals of earlier tiles, `window` at a time.
 
@@ -336,6 +337,7 @@ class KernelOp(FusedOp):
     width: Size = setting(None)
     window: int = setting(128)
     prefetch: int = setting(0)
+    cluster: Literal[1, 2, 4, 8] = setting(1)
     registers: int | None = setting(None)
     run: Literal[8, 16] | None = setting(None)
 
@@ -344,6 +346,7 @@ class KernelOp(FusedOp):
         powers_of_two = all(size > 0 and size.bit_count() == 1 for size in (*self.tile, self.window))
         require(len(self.tile) == 2 and powers_of_two, "the tile has two sizes; they and the window are powers of two")
         require(self.window > 1, "the window must be at least 2")
+        require((self.strategy == "cluster") == (self.cluster > 1), "the cluster strategy, and no other, has a cluster")
         if self.strategy is not None:
             require((self.strategy in ("flat", "grid")) == (self.length is None), "the strategy does not suit the ops")
         require((self.strategy == "grid") == (self.width is not None), "the grid strategy, and no other, has a width")

@@ -43,8 +43,14 @@ def ranges_of(module: ModuleOp) -> Ranges:
     return Ranges(tuple((op.symbol, SizeRange(op.low, op.high, op.multiple_of, op.hint)) for op in symbols))
 
 
+def target_of(module: ModuleOp) -> host.TargetOp:
+    for target in top_level(module, host.TargetOp):
+        return target
+    return host.TargetOp.make(processors=DEFAULT_PROCESSORS)
+
+
 def processors_of(module: ModuleOp) -> int:
-    return next((target.processors for target in top_level(module, host.TargetOp)), DEFAULT_PROCESSORS)
+    return target_of(module).processors
 
 
 def kernels_of(module: ModuleOp) -> dict[str, prim.KernelOp | kernel.FuncOp]:

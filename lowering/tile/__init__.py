@@ -39,15 +39,15 @@ class Tile(ModulePass):
                 tiled = build_kernel(kernel, ranges)
             Builder.before(kernel).add(tiled.function)
             for launch in launches.get(kernel.sym_name, []):
-                if kernel.strategy == "block" and not ranges.proves_le(kernel.length, kernel.tile[1]):
-                    _guard_length(launch, kernel)
+                if tiled.longest is not None and not ranges.proves_le(kernel.length, tiled.longest):
+                    _guard_length(launch, kernel, tiled.longest)
                 _complete(launch, tiled)
             erase(kernel)
 
 
-def _guard_length(launch: host.LaunchOp, kernel: prim.KernelOp) -> None:
+def _guard_length(launch: host.LaunchOp, kernel: prim.KernelOp, longest: int) -> None:
     """A hand-written schedule may lack the branch that keeps longer rows away from a kernel that holds them whole."""
-    fits, parent = compare("le", kernel.length, kernel.tile[1]), launch.parent_op()
+    fits, parent = compare("le", kernel.length, longest), launch.parent_op()
     if not isinstance(parent, host.WhenOp) or parent.condition != fits:
         message = f"the rows of @{kernel.sym_name} do not fit in its tile"
         Builder.before(launch).add(host.GuardOp.make(condition=fits, message=message))

@@ -17,6 +17,7 @@ from ...ir.symbolic import Index, Shape, Size, gathered, multiply, product, subs
 from ...ir.types import common_shape, dtype_of, shape_of, tile_type, type_of
 from ..accesses import store_index, swept_index
 from ..heuristics import VECTOR_BYTES
+from .cluster import Cluster
 from .indices import Bound, Indices, variables_in
 from .loop import Loop
 from .split import Split
@@ -24,7 +25,8 @@ from .strategy import Flat, Grid, Strategy
 from .sweep import InBlock, Sweep
 from .writer import Values, Writer, named
 
-STRATEGIES: dict[str, type[Strategy]] = {"flat": Flat, "grid": Grid, "block": InBlock, "loop": Loop, "split": Split}
+STRATEGIES: dict[str, type[Strategy]] = {"flat": Flat, "grid": Grid}
+STRATEGIES |= {"block": InBlock, "cluster": Cluster, "loop": Loop, "split": Split}
 Guard = tuple[Bound, ...]  # from the pads and gathers on the way: the lanes in which a value is needed
 
 
@@ -34,6 +36,7 @@ class TiledKernel:
     grid: Size
     sizes: list[Size]
     workspace: Size | None
+    longest: int | None  # of the rows that the kernel can take
     fault: Operation | None  # a gather that can report an index out of range
 
 
@@ -72,9 +75,10 @@ class _Elements:
             if optional.get(stand_in, True) is not None:
                 stand_in.replace_all_uses_with(body.insert_arg(stand_in.type, len(body.args)))
         erase_unused(body)
-        function = kernel.FuncOp.make([], [], [body], **{key: getattr(op, key) for key in kernel.FuncOp.SETTINGS})
+        settings = {key: getattr(op, key) for key in kernel.FuncOp.SETTINGS if key in op.SETTINGS}
+        function = kernel.FuncOp.make([], [], [body], **settings)
         grid = self.indices.ranges.simplify(strategy.grid)
-        return TiledKernel(function, grid, self.indices.sizes, strategy.workspace, self.fault)
+        return TiledKernel(function, grid, self.indices.sizes, strategy.workspace, strategy.longest, self.fault)
 
     def _check_schedule(self) -> None:
         """Schedules and fusions can be edited by hand, and a wrong one must not become a wrong kernel."""
@@ -82,7 +86,7 @@ class _Elements:
         sizes = (op.rows, multiply(op.rows, op.length or 1))
         if any(type_of(store.source).numel not in sizes for store in op.stores):
             raise StepwellError(f"a result of @{op.sym_name} has neither its rows nor its positions", source_of(op))
-        if isinstance(self.strategy, InBlock) and self.indices.ranges.bounds(op.length)[0] > op.tile[1]:
+        if self.strategy.longest is not None and self.indices.ranges.bounds(op.length)[0] > self.strategy.longest:
             raise StepwellError(f"the rows of @{op.sym_name} do not fit in its tile", source_of(op))
         if op.strategy == "split" and not any(isinstance(inner, prim.ScanOp) for inner in op.block.ops):
             raise StepwellError(f"@{op.sym_name} has no scan, so it cannot be split", source_of(op))

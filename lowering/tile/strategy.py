@@ -18,6 +18,7 @@ class Strategy:
     grid: Size
     row: Size
     workspace: Size | None = None  # in words
+    longest: int | None = None  # of the rows, where a strategy holds them whole
 
     def __init__(self, op: prim.KernelOp, indices: Indices, workspace: SSAValue) -> None:
         self.op, self.indices, self.writer = op, indices, indices.writer

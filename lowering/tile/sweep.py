@@ -87,9 +87,7 @@ class Sweep(Strategy):
             origin = writer.apply("sub", indices.value(length - self.tile_length), origin)
         lanes = (1, self.tile_length)[self.tile_rows == 1 :]
         variable = indices.bind_lanes("index", origin, lanes, length)
-        overhangs = not indices.ranges.is_multiple(length, self.tile_length)
-        if isinstance(self, InBlock):
-            overhangs = length != self.tile_length
+        overhangs = length != self.longest if self.longest else not indices.ranges.is_multiple(length, self.tile_length)
         if self.vector > 1 or (overhangs and self.reverse):
             indices.require(variable, None)
         if self.vector > 1 or (overhangs and not self.reverse):
@@ -169,7 +167,7 @@ def _skipping_absent(op: prim.ScanOp) -> Region:
 
 class InBlock(Sweep):
     def start(self) -> None:
-        self.grid = self.row_blocks
+        self.grid, self.longest = self.row_blocks, self.tile_length
         self._start_rows(self._program_id())
         self._along = self._position(self.writer.constant(0, DType.i32))
 

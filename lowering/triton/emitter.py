@@ -255,7 +255,10 @@ class _Function:
 
     def _kernel_atomic(self, op: kernel.AtomicOp) -> None:
         expression = self._access(f"atomic_{op.combine}", op, op.value, op.mask, options=", sem='relaxed'")
-        self.assign([self.declare(op.result, "previous")], expression)
+        if op.result.uses:
+            self.assign([self.declare(op.result, "previous")], expression)
+        else:
+            self.line(ast.unparse(expression))
 
     def _kernel_prefetch(self, op: kernel.PrefetchOp) -> None:
         self.line(ast.unparse(fill(f"{self.file.helper('prefetch')}(a)", self.pointer(op.buffer, op.offset))))
@@ -266,6 +269,8 @@ class _Function:
         )
 
     def _kernel_reduce(self, op: kernel.ReduceOp) -> None:
+        if op.cluster:
+            raise StepwellError("Triton cannot reduce across a cluster", source_of(op))
         axis = len(shape_of(op.inputs[0])) - 1
         keep = ", keep_dims=True" * (axis > 0)
         call = f"tl.sum(a, {axis}{keep})" if _is_sum(op) else f"tl.reduce(a, {axis}, {self.file.combine(op)}{keep})"
@@ -281,6 +286,9 @@ class _Function:
         )
         expression = fill(call, self.tuple_of(op.inputs))
         self.assign([self.declare(result, "scanned") for result in op.results], expression)
+
+    def _kernel_sort(self, op: kernel.SortOp) -> None:
+        self.assign([self.declare(op.result, "ordered")], fill("tl.sort(a)", self.of(op.source)))
 
     def _kernel_extract(self, op: kernel.ExtractOp) -> None:
         shape, dtype = shape_of(op.source), dtype_of(op.source)

@@ -1,6 +1,6 @@
-"""A kernel's global memory: checked accesses, and the slots through which blocks pass values to each other."""
+"""A kernel's memory: checked accesses, and the slots through which blocks pass values to each other."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from enum import Enum, auto
 
 import torch
@@ -33,6 +33,23 @@ def _spread(values: Tensor, offset: Tensor, mask: Tensor | None) -> Tensor:
     if mask is None or len(values) == offset.numel():
         return values.view(offset.shape)
     return poison(offset.shape, values.dtype).masked_scatter_(mask, values)
+
+
+def _turns(places: Tensor) -> Tensor:
+    """For each lane, how many lanes before it have the same place."""
+    ordered, lanes = places.sort(stable=True)
+    return torch.empty_like(lanes).scatter_(0, lanes, torch.arange(len(lanes)) - torch.searchsorted(ordered, ordered))
+
+
+def check_vectors(offset: Tensor, mask: Tensor | None, width: int, axis: int) -> None:
+    """Holds an access to what its `width` promises, since a GPU would look only at the first lane of each vector."""
+    if offset.dim() <= axis or offset.shape[axis] % width:
+        raise StepwellError(f"an access has too few lanes for its width of {width}")
+    active = torch.ones_like(offset, dtype=torch.bool) if mask is None else mask.expand(offset.shape)
+    offset, active = (tile.movedim(axis, -1).reshape(-1, width) for tile in (offset, active))
+    is_vector = (offset == offset[:, :1] // width * width + torch.arange(width)).all(1)
+    if (active.any(1) & ~(active.all(1) & is_vector)).any():
+        raise StepwellError(f"the lanes of an access do not form aligned vectors of its width of {width}")
 
 
 def _to_words(value: Tensor) -> list[Tensor]:
@@ -73,16 +90,16 @@ class Buffer:
         self.elements[self._places(offset, mask, "a store")] = _active(value, offset, mask)
         self.is_written = True
 
-    def atomic_add(self, offset: Tensor, value: Tensor, mask: Tensor | None = None) -> Generator[Turn, None, Tensor]:
-        places, addends = self._places(offset, mask, "an atomic"), _active(value, offset, mask)
+    def atomic(
+        self, offset: Tensor, value: Tensor, mask: Tensor | None = None, *, combine: Callable[[Tensor, Tensor], Tensor]
+    ) -> Generator[Turn, None, Tensor]:
+        places, operands = self._places(offset, mask, "an atomic"), _active(value, offset, mask)
         yield Turn.PROGRESSED
-        before = self.elements[places]
-        if len(places.unique()) == len(places):
-            self.elements[places] = before + addends
-        else:
-            for lane, place in enumerate(places.tolist()):  # each sees what the lanes before it added
-                before[lane] = self.elements[place]
-                self.elements[place] += addends[lane]
+        before, turns = self.elements[places], _turns(places)
+        for turn in range(int(turns.max()) + 1 if len(turns) else 0):
+            lanes = turns == turn
+            before[lanes] = self.elements[places[lanes]]
+            self.elements[places[lanes]] = combine(before[lanes], operands[lanes])
         self.is_written = True
         yield Turn.PROGRESSED
         return _spread(before, offset, mask)

@@ -2,7 +2,7 @@
 
 import random
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch import Tensor
 from ...dialects import kernel
 from ...ir.errors import StepwellError
 from .buffers import Buffer, Turn
-from .kernel_ops import KernelProgram
+from .kernel_ops import KernelProgram, Running
 
 _RESIDENT_BLOCKS = 4  # so few that a kernel which counts on the order of launch soon hangs
 
@@ -23,12 +23,40 @@ def launch(
     buffers = [Buffer(f"%{each.name_hint or each.index}", tensor) for each, tensor in zip(parameters, tensors)]
     arguments = [*buffers, *(torch.tensor(size, dtype=torch.int64) for size in sizes)]
     try:
-        program = KernelProgram(function)
-        _run_blocks(lambda number: program.start(number, arguments), grid, order)
+        program, size = KernelProgram(function), function.cluster
+        if grid % size:
+            raise StepwellError(f"a grid of {grid} blocks is not whole clusters of {size}")
+
+        def start(cluster: int) -> Iterator[Turn]:
+            return _run_together([program.start(cluster * size + rank, arguments) for rank in range(size)])
+
+        _run_blocks(start, grid // size, order)
     except StepwellError as error:
         raise StepwellError(f"in the kernel @{function.sym_name}: {error}") from error
     for buffer in buffers:
         buffer.write_back()
+
+
+def _run_together(blocks: list[Running]) -> Iterator[Turn]:
+    """The blocks of one cluster. Each runs until it offers values to the others, and then all get every offer."""
+    offers = None
+    while True:
+        previous, offers = offers, []
+        for block in blocks:
+            offers.append((yield from _until_offer(block, previous)))
+        if not any(offers):
+            return
+        if not all(offers):
+            raise StepwellError("deadlock: only some blocks of a cluster take part in a reduction")
+
+
+def _until_offer(block: Running, reply: object) -> Generator[Turn, None, list[Tensor] | None]:
+    try:
+        while isinstance(message := block.send(reply), Turn):
+            reply = yield message
+    except StopIteration:
+        return None
+    return message
 
 
 def _run_blocks(start: Callable[[int], Iterator[Turn]], grid: int, order: random.Random | None) -> None:

@@ -4,7 +4,7 @@ Tiles and scalars are CPU tensors of their own dtype, so integers wrap as they d
 """
 
 from collections.abc import Callable, Generator, Sequence
-from functools import singledispatch
+from functools import partial, reduce, singledispatch
 from inspect import isgeneratorfunction
 from typing import Any
 
@@ -17,14 +17,15 @@ from ...dialects import kernel, scalar
 from ...ir.errors import StepwellError
 from ...ir.types import dtype_of, shape_of
 from .arithmetic import Combine, function_of
-from .buffers import Buffer, Turn
+from .buffers import Buffer, Turn, check_vectors
 from .memory import poison, torch_dtype
 
 _CPU = torch.device("cpu")
 _PROGRAM_ID = 0  # its register
 
 Registers = list[Any]
-Running = Generator[Turn, None, list[Any]]
+# A block may also yield a list of values. It then gets back that list from each block of its cluster.
+Running = Generator[Turn | list[Tensor], Any, list[Any]]
 # From operands to the result, or a list of results. One that lets other blocks run is a generator that returns them.
 Closure = Callable[..., Any]
 
@@ -32,6 +33,7 @@ Closure = Callable[..., Any]
 class KernelProgram:
     def __init__(self, function: kernel.FuncOp) -> None:
         self.numbers: dict[SSAValue, int] = {}
+        self.vector_axis = function.vector_axis
         self.body = self._compile(function.body.block)
 
     def start(self, program_id: int, arguments: Sequence[Any]) -> Running:
@@ -52,6 +54,9 @@ class KernelProgram:
                 continue
             has_blocks = isinstance(op, scf.ForOp | scf.IfOp)
             closure = self._control_flow(op) if has_blocks else _closure(op)
+            if isinstance(op, kernel.LoadOp | kernel.StoreOp | kernel.AtomicOp) and op.width > 1:
+                check = partial(_check_width, op.width, self.vector_axis)
+                steps.append((check, False, False, self._registers_of([op.offset, *filter(None, [op.mask])]), []))
             steps.append((closure, has_blocks, isgeneratorfunction(closure), sources, self._registers_of(op.results)))
 
         def run(registers: Registers, arguments: Sequence[Any]) -> Running:
@@ -83,6 +88,10 @@ class KernelProgram:
             return carried
 
         return loop if isinstance(op, scf.ForOp) else branch
+
+
+def _check_width(width: int, axis: int, offset: Tensor, mask: Tensor | None = None) -> None:
+    check_vectors(offset, mask, width, axis)
 
 
 @singledispatch
@@ -129,7 +138,18 @@ def _store(op: kernel.StoreOp) -> Closure:
 
 @_closure.register
 def _atomic(op: kernel.AtomicOp) -> Closure:
-    return {"add": Buffer.atomic_add}[op.combine]
+    return partial(Buffer.atomic, combine={"add": torch.add, "max": torch.maximum, "min": torch.minimum}[op.combine])
+
+
+@_closure.register
+def _shared(op: kernel.SharedOp) -> Closure:
+    dtype = torch_dtype(kernel.element_type(op.result))
+    return lambda: Buffer(f"%{op.result.name_hint or 'shared'}", poison((op.size,), dtype).clone())
+
+
+@_closure.register
+def _barrier(op: kernel.BarrierOp) -> Closure:
+    return lambda: None  # all lanes finish each op before the next begins
 
 
 @_closure.register
@@ -146,7 +166,20 @@ def _flag(op: kernel.FlagOp) -> Closure:
 @_closure.register
 def _reduce(op: kernel.ReduceOp) -> Closure:
     combine, shape = Combine(op.combine.block, _CPU), shape_of(op.results[0])
-    return lambda *tiles: [result.reshape(shape) for result in combine.reduce(tiles)]
+
+    def in_block(*tiles: Tensor) -> list[Tensor]:
+        return [result.reshape(shape) for result in combine.reduce(tiles)]
+
+    def in_cluster(*tiles: Tensor) -> Running:
+        by_block = yield in_block(*tiles)
+        return reduce(lambda left, right: combine(*left, *right), by_block)
+
+    return in_cluster if op.cluster else in_block
+
+
+@_closure.register
+def _sort(op: kernel.SortOp) -> Closure:
+    return lambda tile: tile.sort(-1).values
 
 
 @_closure.register
