@@ -34,7 +34,8 @@ from .lowering.pipeline import PASSES, complete, default_pipeline
 from .lowering.roundings import PinRoundings
 from .lowering.tile import Tile
 from .lowering.triton.emitter import emit_kernel
-from .runtime.executable import Compiled, Engine, Executable, usable_device
+from .runtime.cutedsl import OLDEST_ARCHITECTURE, cutedsl_version, require_cutedsl
+from .runtime.executable import Compiled, Engine, Executable, architecture_of, usable_device
 from .runtime.levels import Level
 from .runtime.report import Kernel, Report
 from .runtime.tuning import GpuTimer, Timer
@@ -53,7 +54,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 
 @dataclass(frozen=True)
 class Options:
-    """The options of `compile`."""
+    """The options of `compile`, and the architecture to compile for if that is not the device's."""
 
     backend: Backend = "auto"
     engine: Engine | Literal["auto"] = "auto"
@@ -62,6 +63,7 @@ class Options:
     deterministic: bool = False
     numerics: Numerics = "fused"
     strict: bool = False
+    arch: int | None = None
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -153,9 +155,9 @@ def compile_program(
     _return_sizes_of_outputs(module)
     aten = Level(module.clone()) if _is_as_imported(module) else None
     target = device or _device_of_examples(program)
-    _set_target(module, target)
 
     with collect_remarks(report.remarks):
+        _set_target(module, target, options)
         if options.autotune:
             passes = _with_autotuning(passes, options, target)
         tensor_level = _lower(module, passes, report, after_pass)
@@ -251,18 +253,28 @@ def _return_sizes_of_outputs(module: ModuleOp) -> None:
             main.update_function_type()
 
 
-def _set_target(module: ModuleOp, device: torch.device | None) -> None:
+def _set_target(module: ModuleOp, device: torch.device | None, options: Options) -> None:
     """With no GPU to ask, a target in the text stands, so that a dump continues to the same kernels."""
-    targets = top_level(module, host.TargetOp)
+    written = top_level(module, host.TargetOp)
+    target = written[0].clone() if written else host.TargetOp.make(processors=DEFAULT_PROCESSORS, backend="auto")
     if device is not None and device.type == "cuda":
-        processors = torch.cuda.get_device_properties(device).multi_processor_count
-    else:
-        processors = targets[0].processors if targets else DEFAULT_PROCESSORS
-    for target in targets:
-        erase(target)
+        card = torch.cuda.get_device_properties(device)
+        target.processors, target.memory = card.multi_processor_count, card.total_memory
+        target.capability = architecture_of(device)
+    target.capability = options.arch or target.capability
+    if options.backend != "auto":
+        target.backend = options.backend
+    if target.backend == "cutedsl":
+        require_cutedsl()
+    if cutedsl_version() is None or target.capability < OLDEST_ARCHITECTURE:
+        if target.backend == "cutedsl":
+            remark("target", f"CuteDSL needs sm_{OLDEST_ARCHITECTURE} or later, so all kernels go to Triton")
+        target.backend = "triton"
+    for op in written:
+        erase(op)
     first = module.ops.first
     assert first is not None
-    module.body.block.insert_op_before(host.TargetOp.make(processors=processors), first)
+    module.body.block.insert_op_before(target, first)
 
 
 def _lower(module: ModuleOp, passes: list[ModulePass], report: Report, after_pass: AfterPass | None) -> Level | None:

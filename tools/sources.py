@@ -82,7 +82,7 @@ def compile_source(source: Source, arguments: Namespace, call: Call | None, devi
     folder = chosen.pop("dump_ir", None)
     if folder and source.path.suffix == ".mlir" and folder.resolve() == source.path.resolve().parent:
         raise StepwellError("this dump would overwrite the one that the program is part of", str(folder))
-    options = Options(engine=engine, **chosen)
+    options = Options(engine=engine, arch=getattr(arguments, "arch", None), **chosen)
     options.passes()  # a mistyped pipeline must not cost the earlier dump
     after_pass = start_dump(folder, source.program, call) if folder else None
     return compile_program(source.program, options, device=device, after_pass=after_pass)

@@ -9,7 +9,7 @@ from ..summary import show, show_report
 
 
 def main(arguments: Namespace) -> int:
-    architecture = arguments.arch or architecture_for(choose_device(None))
+    architecture = arguments.arch = arguments.arch or architecture_for(choose_device(None))
     check_architecture(architecture)
     source = open_program(arguments.program)
     executable = compile_source(source, arguments, source.program.example_inputs, device=None)
