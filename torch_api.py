@@ -2,8 +2,9 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -88,6 +89,39 @@ def load_exported_programs(path: str, edit_spec: Callable[[str], str]) -> dict[s
         _package.PT2ArchiveReader(path) as reader,
     ):
         return _package._load_exported_programs(reader, reader.get_file_names(), None)
+
+
+def wrap_fake_kernels(wrappers: Mapping[Any, Callable[..., Any]]) -> AbstractContextManager[Any]:
+    """Inside it, tracing finds the results of each of these ops by `wrapper(kernel, *args, **kwargs)`."""
+    from unittest.mock import patch
+
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    dispatch = FakeTensorMode.dispatch
+
+    def wrapped(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op not in wrappers:
+            return dispatch(mode, op, types, args, kwargs)
+        return wrappers[op](lambda *given, **named: dispatch(mode, op, types, given, named), *args, **(kwargs or {}))
+
+    return patch.object(FakeTensorMode, "dispatch", wrapped)
+
+
+def memory_format_like(tensor: torch.Tensor) -> torch.memory_format:
+    """The format that eager gives the result of an op that keeps its input's."""
+    return torch._prims_common.suggest_memory_format(tensor)
+
+
+def pointwise_order(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """The dimensions of a pointwise op's result, from the outermost in memory. The tensors have one shape."""
+    return torch._prims_common.compute_elementwise_output_logical_to_physical_perm(*tensors)[0]
+
+
+def operators_in(namespace: str) -> Any:
+    """`torch.ops.<namespace>`. Stepwell's own are a library like any other, which is loaded when a program names it."""
+    if namespace == "stepwell":
+        import_module(".asm_operator", __package__)
+    return getattr(torch.ops, namespace, None)
 
 
 def current_stream(device_index: int) -> int:

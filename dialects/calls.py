@@ -26,6 +26,11 @@ class CallOp(Op):
     kwargs: dict[str, Any] = setting({})
     traits = traits_def(IsolatedFromAbove())
 
+    @property
+    def is_autocast(self) -> bool:
+        """Autocast chooses dtypes by device, so the results of such a call are converted to those in their types."""
+        return self.callee == "higher_order.wrap_with_autocast"
+
     def arguments(self, operand: Callable[[int], Any], other: Callable[[Any], Any]) -> tuple[list[Any], dict[str, Any]]:
         """(args, kwargs), with each operand replaced by `operand(position)` and every other leaf by `other(leaf)`."""
         return map_leaves(

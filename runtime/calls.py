@@ -95,7 +95,7 @@ def _operator(namespace: str, name: str) -> Function | None:
     qualified = f"{namespace}.{name}"
     if qualified in _REFUSED_OPS or (namespace in _REFUSED_NAMESPACES and qualified not in _HARMLESS_OPS):
         raise StepwellError(f"refusing to run {qualified}: a program may not reach files or the process around it")
-    packet: Any = getattr(getattr(torch.ops, namespace, None), name, None)
+    packet: Any = getattr(torch_api.operators_in(namespace), name, None)
     if not hasattr(packet, "overloads"):
         return None
     if not overload:
@@ -171,16 +171,20 @@ def write_through(callee: str, args: Sequence[Any], kwargs: Mapping[str, Any], w
     return base
 
 
-def conform(tensor: Tensor, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+def conform(
+    tensor: Tensor, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, source: str | None = None
+) -> Tensor:
     """The tensor if it has this layout, and otherwise a copy that has.
 
     Types record the strides that eager gave when the program was traced, and another device's ops may give others.
     """
     if tensor.shape != tuple(shape):
-        raise StepwellError(f"expected a tensor of shape {list(shape)}, but PyTorch gave {list(tensor.shape)}")
+        raise StepwellError(f"expected a tensor of shape {list(shape)}, but PyTorch gave {list(tensor.shape)}", source)
+    if tensor.dtype is not dtype:
+        raise StepwellError(f"tracing recorded a tensor of {dtype}, but PyTorch gave one of {tensor.dtype}", source)
     if tensor.layout is not torch.strided:
         return tensor
-    if tensor.dtype is dtype and not tensor.is_conj() and not tensor.is_neg():
+    if not tensor.is_conj() and not tensor.is_neg():
         actual = tensor.stride()
         if actual == strides or 0 in shape or all(size == 1 or a == b for size, a, b in zip(shape, actual, strides)):
             return tensor

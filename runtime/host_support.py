@@ -9,6 +9,7 @@ from torch import Tensor
 from .. import torch_api
 from ..ir.errors import LayoutError, StepwellError
 from ..tensor_memory import copy_with_strides, has_strides, may_repeat_places
+from ..tensor_memory import fill as fill
 from . import calls
 from .calls import conform as conform
 from .calls import copy_of as copy_of

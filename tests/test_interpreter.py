@@ -51,12 +51,14 @@ def test_bad_calls_name_their_cause(callee, message):
 def test_conform_copies_only_when_it_must():
     x = torch.arange(6.0).view(2, 1, 3)
     assert calls.conform(x, (2, 1, 3), (3, 99, 1), torch.float32) is x
-    moved = calls.conform(x, (2, 1, 3), (1, 1, 2), torch.float64)
+    moved = calls.conform(x, (2, 1, 3), (1, 1, 2), torch.float32)
     assert moved.stride() == (1, 1, 2) and moved.tolist() == x.tolist()
     assert calls.conform(torch.ones(2, 3), (2, 3), (0, 1), torch.float32).stride() == (0, 1)
     assert not calls.conform(torch.tensor([1j]).conj(), (1,), (1,), torch.complex64).is_conj()
     with pytest.raises(StepwellError, match="shape"):
         calls.conform(x, (6,), (1,), torch.float32)
+    with pytest.raises(StepwellError, match=r"model.py:3: .*torch.int64, but PyTorch gave one of torch.float32"):
+        calls.conform(x, (2, 1, 3), (3, 3, 1), torch.int64, "model.py:3")
 
 
 def test_copies_keep_strides_unless_they_overlap():

@@ -17,6 +17,7 @@ from stepwell import StepwellError, torch_api
 from stepwell.dialects import host
 from stepwell.dialects.program import kernels_of, launches_of
 from stepwell.dialects.text import new_module, parse_module, print_module
+from stepwell.ir.dtypes import DType
 from stepwell.ir.errors import LayoutError
 from stepwell.ir.types import dtype_of, tensor_type
 from stepwell.runtime import build, faults
@@ -326,6 +327,42 @@ def test_main_matches_eager(program):
     expected_x = x.clone()
     assert_close(run_main(compiled, x), program(expected_x), check_stride=True)
     assert_close(x, expected_x)
+
+
+def test_main_writes_to_an_expanded_input():
+    memory = torch.arange(4.0)
+    compiled = stepwell.compile(lambda x: x[0].add_(1).sum(), (torch.zeros(4).expand(3, 4),))
+    assert run_main(compiled, memory.expand(3, 4)) == 10
+    assert memory.tolist() == [1, 2, 3, 4]
+
+
+@torch.library.custom_op("runtime_tests::mistraced", mutates_args=[])
+def mistraced(x: torch.Tensor) -> torch.Tensor:
+    return x / 2
+
+
+mistraced.register_fake(lambda x: torch.empty_like(x))
+
+
+def test_a_result_of_another_dtype_than_was_traced_is_refused():
+    x = torch.arange(4)
+    compiled = stepwell.compile(lambda x: mistraced(x) + 1, (x,))
+    for run in (compiled, lambda x: run_main(compiled, x)):
+        with pytest.raises(StepwellError, match=r"test_runtime.py:\d+: .*int64, but PyTorch gave one of torch.float32"):
+            run(x)
+
+
+def test_a_result_under_autocast_keeps_its_traced_dtype_on_any_device():
+    def program(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return x @ x
+
+    x = torch.eye(2)
+    module = stepwell.import_program(program, (x,))
+    (autocast,) = (op for op in module.walk() if getattr(op, "is_autocast", False))
+    autocast.args = [autocast.args[0], DType.f16, *autocast.args[2:]]  # as if this device chose otherwise
+    compiled = stepwell.compile(module)
+    assert_close([compiled(x), run_main(compiled, x)], [x.bfloat16()] * 2)
 
 
 def test_an_output_may_be_a_size_that_no_tensor_has():

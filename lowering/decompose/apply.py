@@ -6,19 +6,19 @@ from typing import Any
 
 from xdsl.ir import SSAValue
 
-from ...dialects import prim
 from ...dialects.aten import AtenCallOp
-from ...ir.dtypes import DType
 from ...ir.errors import StepwellError
 from ...ir.layout import same_strides
-from ...ir.literals import PROGRAM_DEVICE, Named, Ref
+from ...ir.literals import Named, Ref
 from ...ir.op import name_value, source_of
-from ...ir.types import TensorType, tensor_type, type_of
+from ...ir.types import TensorType, type_of
 from . import rules  # noqa: F401 (fills the tables)
 from .aliases import Alias, Storage, suits_kernels
+from .host_scalars import read_on_device, upload, views_host_scalar
 from .registry import RULES, SIZING_RULES, VIEW_RULES, Call
+from .rules.promotion import common_dtype
 from .schemas import Schema
-from .scope import Scope
+from .scope import Entry, Scope
 from .tensors import Tensor, Unsupported
 
 # The ops that may take a number from `.item()`. In the first, eager keeps it unrounded beside a 16-bit tensor.
@@ -47,7 +47,7 @@ def apply_rule(scope: Scope, op: AtenCallOp, schema: Schema) -> list[Alias]:
     if (rule := sizing_rule or schema.rule_in(RULES)) is None:
         raise Unsupported("it has no lowering")
     call = Call(scope.graph, tuple(map(type_of, op.results))) if sizing_rule else _call_of(scope, op)
-    for type_ in (*op.operand_types, *call.results):
+    for type_ in (*(item.type for item in op.operands if not views_host_scalar(scope.entries[item])), *call.results):
         if isinstance(type_, TensorType) and not suits_kernels(type_):
             raise Unsupported(f"kernels do not work on {type_.dtype}" if type_.device is None else "it mixes devices")
     given = schema.bind(op.args, op.kwargs)
@@ -124,22 +124,27 @@ def _compute(
 
 def _operands(scope: Scope, op: AtenCallOp, schema: Schema) -> list[Tensor]:
     entries = [scope.entries[operand] for operand in op.operands]
-    if all(isinstance(entry, Alias) for entry in entries):
-        return [entry.read() for entry in entries if isinstance(entry, Alias)]
-    # A number that is known only at run time goes to the device as a tensor, so that one kernel serves all its values.
-    name, first = schema.op_name.removesuffix("_"), entries[0]
+    name = schema.op_name.removesuffix("_")
+    tensors = [read_on_device(scope, entry) for entry in entries if isinstance(entry, Alias)]
+    if len(tensors) == len(entries):
+        if name in _ARITHMETIC and any(map(views_host_scalar, entries)):
+            return _beside_host_scalars(entries, tensors)
+        return tensors
+    first = entries[0]
     is_plain = name in _TAKES_NUMBERS and not op.kwargs.keys() & {"alpha", "rounding_mode"}
     if not is_plain or not isinstance(first, Alias) or not first.type.dtype.is_float or len(op.args) > 3:
         raise Unsupported("it works on a Python number that is known only at run time")
     dtype = first.type.dtype.math_type if name in _ARITHMETIC else first.type.dtype
-    operands = [entry.read() if isinstance(entry, Alias) else _upload(scope, entry, dtype) for entry in entries]
+    operands = [tensors.pop(0) if isinstance(entry, Alias) else upload(scope, entry, dtype) for entry in entries]
     return [operands[0].to(dtype), *operands[1:]]
 
 
-def _upload(scope: Scope, number: SSAValue, dtype: DType) -> Tensor:
-    settings = {"callee": "aten.scalar_tensor.default", "args": [Ref(0)], "library": True}
-    settings["kwargs"] = {"dtype": dtype, "device": PROGRAM_DEVICE}
-    return scope.graph.add(prim.PrimCallOp.make([number], [tensor_type((), dtype)], **settings))
+def _beside_host_scalars(entries: list[Entry], tensors: list[Tensor]) -> list[Tensor]:
+    """The operands of arithmetic, in which eager keeps a host scalar unrounded, as it does a number."""
+    dtype = common_dtype(*tensors[:2])
+    return [
+        x.to(dtype.math_type) if views_host_scalar(entry) else x.to(dtype).widen() for entry, x in zip(entries, tensors)
+    ]
 
 
 def _with_recorded_strides(view: Alias, recorded: TensorType) -> Alias:

@@ -14,6 +14,7 @@ from ...ir.op import name_value, source_of
 from ...ir.types import TensorType, type_of
 from .aliases import Alias, suits_kernels
 from .apply import is_resized
+from .host_scalars import is_host_arithmetic
 from .opaque_views import BitCastView, OpaqueView
 from .schemas import Schema
 from .scope import Entry, Scope, in_memory
@@ -27,7 +28,7 @@ class EagerCall:
         self.scope, self.op, self.schema = scope, op, schema
         self.entries: list[Any] = [scope.entries[operand] for operand in op.operands]
         self.layouts: dict[int, TensorType] = {}  # for the operands that need other strides than they have
-        self.is_library = schema.is_library or self._is_bit_cast()
+        self.is_library = schema.is_library or self._is_bit_cast() or is_host_arithmetic(op)
         given = schema.bind(op.args, op.kwargs)
         written = leaves([given.get(name) for name in schema.written_parameters(given)])
         self.written = [leaf.position for leaf in written if isinstance(leaf, Ref)]

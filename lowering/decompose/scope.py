@@ -23,6 +23,7 @@ class Scope:
         self.homes: dict[Storage, SSAValue] = {  # the argument in which each of the caller's storages lives
             entry.storage: argument for argument, entry in self.entries.items() if isinstance(entry, Alias)
         }
+        self.device_copies: dict[SSAValue, SSAValue] = {}  # of host scalars
         self.depends_on_layout = False  # with other strides for its arguments, the block would compute something else
 
     def reveals_size(self, op: Operation) -> bool:

@@ -13,6 +13,7 @@ from ... import torch_api
 from ...ir.errors import StepwellError
 from .arguments import callee_name
 from .locations import innermost
+from .mistyped import is_mistyped, right_types
 from .program import Inputs
 from .quiet import quietly, summary
 from .trace import Trace, trace_of_export, trace_of_graph
@@ -29,7 +30,7 @@ def capture(program: Any, inputs: Inputs | None, dynamic_shapes: Any) -> Trace:
         raise StepwellError(f"a program is {kinds}, not {given}")
     if isinstance(program, GraphModule) and dynamic_shapes is None and _is_traced(program):
         trace = trace_of_graph(program)
-        if inputs is None or _was_traced_for(trace, inputs):
+        if not is_mistyped(program) and (inputs is None or _was_traced_for(trace, inputs)):
             return trace
     if inputs is None:
         name = getattr(program, "__name__", type(program).__name__)
@@ -71,7 +72,7 @@ def _export(program: Any, inputs: Inputs, dynamic_shapes: Any) -> ExportedProgra
         dynamic_shapes = (tuple(dynamic_shapes),)  # all of them go to *args
     args, kwargs = _without_repeats(inputs)
     try:
-        with quietly(), torch.no_grad():
+        with quietly(), torch.no_grad(), right_types():
             return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
     except StepwellError:
         raise

@@ -68,8 +68,17 @@ class GraphImporter:
 
         return map_leaves(translate, argument)
 
+    def held(self, node: Node, name: str, tensor: torch.Tensor) -> SSAValue:
+        """A tensor that the graph holds. One that stands for a number beside tensors on a GPU goes into the text."""
+        is_literal = {user.target for user in node.users} == {torch.ops.aten.lift_fresh_copy.default}
+        is_number = is_literal and tensor.ndim == 0 and tensor.device.type != self.device
+        return self._build(name, tensor) if is_number else self.constant(name, tensor)
+
     def constant(self, name: str, tensor: torch.Tensor) -> SSAValue:
-        """A tensor that a subgraph holds. A region cannot reach the weights, so it builds the tensor itself."""
+        """A region cannot reach the weights, so it builds the tensor itself."""
+        return self._build(name, tensor)
+
+    def _build(self, name: str, tensor: torch.Tensor) -> SSAValue:
         dtype = element_type(tensor.dtype)
         device = literal(tensor.device, self.device)
 
@@ -115,7 +124,7 @@ class GraphImporter:
             if node.op == "get_attr" and node.users:
                 held: Any = reduce(getattr, node.target.split("."), graph_module)
                 if isinstance(held, torch.Tensor):
-                    self.values[node] = self.constant(node.target, held)
+                    self.values[node] = self.held(node, node.target, held)
                 elif isinstance(held, torch_api.TreeSpec):
                     self.values[node] = None  # describes the arguments of a `flat_apply`
                 else:
@@ -151,6 +160,9 @@ class GraphImporter:
         ):  # (token, op, *args) -> (token, *results); ops keep their order anyway
             results = list(example[1:]) if isinstance(example, tuple | list) else [None]
             return [None, *self._emit(node, args[1].value, args[2:], kwargs, results)]
+        if callee == "higher_order.inline_asm_elementwise":  # ours means the same, and also runs on a CPU
+            settings = [kwargs["asm_str"], kwargs["constraints"], [kwargs["dtype"].torch_name], kwargs.get("pack", 1)]
+            return self._emit(node, "stepwell.inline_asm_elementwise.default", [args, *settings], {}, example)
         if callee == "higher_order.flat_apply":
             callee, args = _unwrap_indexing(args)
         if callee == "higher_order.wrap_with_autocast" and args[0] == self.device:

@@ -45,8 +45,10 @@ def import_trace(trace: Trace) -> Program:
     block = importer.builder.block
     mutated = {target for target, _ in trace.mutations}
     for node in trace.graph_module.graph.find_nodes(op="placeholder"):
-        is_used_weight = node in trace.weights and (node.users or node in mutated)
-        importer.values[node] = importer.constant(*trace.weights[node]) if is_used_weight else None
+        if node not in trace.weights or not (node.users or node in mutated):
+            importer.values[node] = None
+        else:
+            importer.values[node] = importer.held(node, *trace.weights[node])
     inputs = _import_inputs(trace, importer)
     _import_guards(trace, importer)
     importer.run(trace.graph_module)

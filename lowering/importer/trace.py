@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node
 
 from ... import torch_api
 from ...ir.errors import StepwellError
+from .mistyped import is_mistyped, right_types
 from .program import Inputs
 from .quiet import quietly, summary
 
@@ -34,20 +35,22 @@ def _placeholders(graph_module: GraphModule) -> list[Node]:
     return [node for node in graph_module.graph.nodes if node.op == "placeholder"]
 
 
-def _without_vmap(exported: ExportedProgram) -> ExportedProgram:
-    """Export records `vmap` as calls that switch batching on and off. Tracing it again leaves plain ops."""
+def _retraced_if_need_be(exported: ExportedProgram) -> ExportedProgram:
+    """Tracing again corrects dtypes, and leaves plain ops for `vmap`, which export records as switching batching on."""
     graphs = [module.graph for module in exported.graph_module.modules() if isinstance(module, GraphModule)]
-    if not any(torch_api.is_function_transform(node.target) for graph in graphs for node in graph.nodes):
+    has_vmap = any(torch_api.is_function_transform(node.target) for graph in graphs for node in graph.nodes)
+    if not has_vmap and not is_mistyped(exported.graph_module):
         return exported
     try:
-        with quietly(), torch.no_grad():
+        with quietly(), torch.no_grad(), right_types():
             return exported.run_decompositions({})
     except Exception as error:
-        raise StepwellError(f"PyTorch cannot trace through the program's vmap: {summary(error)}") from error
+        task = "trace through the program's vmap" if has_vmap else "correct the dtypes that it exported"
+        raise StepwellError(f"PyTorch cannot {task}: {summary(error)}") from error
 
 
 def trace_of_export(original: ExportedProgram) -> Trace:
-    exported = _without_vmap(original)
+    exported = _retraced_if_need_be(original)
     graph_module, call = exported.graph_module, exported.module_call_graph[0].signature
     assert call is not None
     trace = Trace(graph_module, [], call.in_spec, [], call.out_spec)

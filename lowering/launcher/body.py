@@ -65,7 +65,7 @@ class BodyEmitter:
                 view = f"{operands[0]}.as_strided({literal(type_.shape)}, {literal(type_.strides)}{offset})"
                 code.add(f"{self._define(op.result, 'view')} = {view}")
             case host.WriteOp():
-                code.add(f"{operands[0]}.copy_({operands[1]})")
+                code.add(code.support("fill", *operands))
             case host.FreeOp():
                 if operands:
                     code.add(f"del {', '.join(dict.fromkeys(operands))}")
@@ -113,18 +113,21 @@ class BodyEmitter:
             code.add(f"{results[0]} = {code.support('write_through', *arguments)}")
         else:
             code.add((f"{targets(results[:own_count])} = " if own_count else "") + code.support("call", *arguments))
-        self._receive(list(op.results), f"a result of {op.callee}", stored=isinstance(op, prim.PrimCallOp))
+        for variable, type_ in zip(results, op.result_types) if op.is_autocast else ():
+            if isinstance(type_, TensorType) and type_.dtype.is_float:
+                code.add(f"{variable} = {variable}.to({code.literal(type_.dtype)})")
+        self._receive(op, list(op.results), f"a result of {op.callee}", stored=isinstance(op, prim.PrimCallOp))
 
     def _emit_region(self, block: Block, parent: CallOp) -> str:
         name, known_outside = self.names.fresh("region"), set(self.known)
         with self.code.block(f"def {name}({', '.join(map(self._define, block.args))})"):
-            self._receive(list(block.args), f"an operand of {parent.callee}", stored=not is_eager(block))
+            self._receive(parent, list(block.args), f"an operand of {parent.callee}", stored=not is_eager(block))
             self._emit_ops(block)
         self.known = known_outside
         self.code.add()
         return name
 
-    def _receive(self, values: list[SSAValue], label: str, stored: bool) -> None:
+    def _receive(self, op: CallOp, values: list[SSAValue], label: str, stored: bool) -> None:
         """Learns the sizes that values from PyTorch reveal. `stored` ones are given the layout in their types."""
         code = self.code
         for reveal in (sightings, stride_sightings):
@@ -137,7 +140,7 @@ class BodyEmitter:
             if stored and is_used and isinstance(type_, TensorType):
                 if unknown := free_symbols(*type_.shape, *type_.strides) - self.known:
                     raise StepwellError(f"nothing gives the size {unknown.pop()} of {label}")
-                layout = map(code.literal, (type_.shape, type_.strides, type_.dtype))
+                layout = map(code.literal, (type_.shape, type_.strides, type_.dtype, source_of(op)))
                 code.add(f"{variable} = {code.support('conform', variable, *layout)}")
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from xdsl.dialects import func
-from xdsl.ir import Block
+from xdsl.ir import Block, SSAValue
 
 from ...dialects import prim
 from ...dialects.aten import AtenCallOp
@@ -16,7 +16,7 @@ from ...ir.builder import terminator
 from ...ir.dtypes import DType
 from ...ir.errors import StepwellError
 from ...ir.literals import Named, Ref, format_literal
-from ...ir.types import TensorType
+from ...ir.types import TensorType, dtype_of
 from .. import calls
 from .frame import Frame, runs
 from .memory import device_named, torch_dtype
@@ -73,6 +73,11 @@ def _accept(frame: Frame, op: CallOp, results: list[Any]) -> None:
     frame.bind_sizes(op.results, results)
 
 
+def _at_traced_width(value: SSAValue, result: Any) -> Any:
+    is_float = isinstance(value.type, TensorType) and value.type.dtype.is_float and result.is_floating_point()
+    return result.to(torch_dtype(dtype_of(value))) if is_float else result
+
+
 @runs(AtenCallOp)
 def _aten_call(frame: Frame, op: AtenCallOp, *operands: Any) -> list[Any]:
     args, kwargs = _arguments(frame, op, operands)
@@ -82,11 +87,11 @@ def _aten_call(frame: Frame, op: AtenCallOp, *operands: Any) -> list[Any]:
         _accept(frame, op, results)
         if not frame.machine.is_retargeted or not isinstance(op.parent_op(), func.FuncOp):
             return results
-        # This device's ops may choose other strides than the traced one's, and the `view`s that follow would fail.
+        # This device's ops may choose other strides and widths than the traced one's, and those that follow would fail.
         return [
             result
             if any(calls.shares_memory(result, operand) for operand in operands)
-            else frame.conform_if_same_shape(value, result)
+            else frame.conform_if_same_shape(value, _at_traced_width(value, result))
             for value, result in zip(op.results, results)
         ]
 
@@ -108,5 +113,7 @@ def _prim_call(frame: Frame, op: prim.PrimCallOp, *actuals: Any) -> list[Any]:
         case _:
             raise StepwellError("`through` names one of the callee's results and the value to write")
     _accept(frame, op, results)
+    if op.is_autocast:
+        results = list(map(_at_traced_width, op.results, results))
     # Some ops have by-products whose very shapes differ between devices. They do no harm while unused.
     return [frame.conform(value, result) if value.uses else result for value, result in zip(op.results, results)]

@@ -1,0 +1,106 @@
+"""The ops whose results PyTorch's tracing gets wrong, and the right types for them.
+
+A wrong type spreads to all that is computed from it, so it is put right while tracing, and a graph that came with a
+wrong dtype is traced again. `runtime.calls.conform` refuses a result whose dtype is wrong in a way not known here.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from ... import torch_api
+from ...ir.literals import leaves, map_leaves
+
+aten = torch.ops.aten
+Kernel = Callable[..., Any]  # gives an op's results as tensors without data
+
+
+def _bincount_dtypes(self: Tensor, weights: Tensor | None = None, *_: Any, **__: Any) -> list[torch.dtype]:
+    if weights is None:
+        return [torch.int64]
+    return [torch.float32 if weights.dtype is torch.float32 else torch.float64]
+
+
+def _unique_dtypes(self: Tensor, *_: Any, **__: Any) -> list[torch.dtype]:
+    return [self.dtype, torch.int64, torch.int64]
+
+
+# PyTorch 2.11 gives every result of these the dtype of the first argument.
+_DTYPES: dict[Any, Callable[..., list[torch.dtype]]] = {
+    aten.bincount.default: _bincount_dtypes,
+    aten._unique2.default: _unique_dtypes,
+    aten.unique_dim.default: _unique_dtypes,
+    aten.unique_consecutive.default: _unique_dtypes,
+}
+
+
+def is_mistyped(graph_module: GraphModule) -> bool:
+    def is_wrong(node: Node) -> bool:
+        args, kwargs = map_arg((node.args, node.kwargs), lambda operand: operand.meta.get("val"))
+        results = zip(leaves(node.meta["val"]), _DTYPES[node.target](*args, **kwargs))
+        return any(getattr(result, "dtype", dtype) is not dtype for result, dtype in results)
+
+    graphs = [module.graph for module in graph_module.modules() if isinstance(module, GraphModule)]
+    return any(
+        is_wrong(node) for graph in graphs for node in graph.nodes if node.target in _DTYPES and "val" in node.meta
+    )
+
+
+def _retyped(op: Any, kernel: Kernel, *args: Any, **kwargs: Any) -> Any:
+    dtypes = iter(_DTYPES[op](*args, **kwargs))
+    return map_leaves(lambda result: result.new_empty(result.shape, dtype=next(dtypes)), kernel(*args, **kwargs))
+
+
+def _stacked_along(dim: int | None, values: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+    """A CPU stacks the distinct slices, so their dimension is the outermost in memory."""
+    if dim is not None and values.device.type == "cpu":
+        strides = values.new_empty(values.movedim(dim, 0).shape).movedim(0, dim).stride()
+        values = values.new_empty_strided(values.shape, strides)
+    return values, *others
+
+
+def _unique_dim(kernel: Kernel, self: Tensor, dim: int, *args: Any, **kwargs: Any) -> Any:
+    return _stacked_along(dim, *_retyped(aten.unique_dim.default, kernel, self, dim, *args, **kwargs))
+
+
+def _unique_consecutive(
+    kernel: Kernel, self: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
+) -> Any:
+    # Eager ignores `dim` for a vector, and tracing gets the rank wrong for -1.
+    dim = None if dim is None or self.ndim == 1 else dim % max(self.ndim, 1)
+    results = _retyped(aten.unique_consecutive.default, kernel, self, return_inverse, return_counts, dim)
+    return _stacked_along(dim, *results)
+
+
+def _max_unpool2d(kernel: Kernel, self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """A CPU keeps the channels last."""
+    result = kernel(self, *args, **kwargs)
+    layout = torch_api.memory_format_like(self) if self.device.type == "cpu" else torch.contiguous_format
+    return torch.empty_like(result, memory_format=layout)
+
+
+def _masked_select(kernel: Kernel, self: Tensor, mask: Tensor) -> Tensor:
+    """PyTorch bounds the result's size by that of `self`, which a larger mask repeats."""
+    return kernel(self.new_empty(torch.broadcast_shapes(self.shape, mask.shape)), mask)
+
+
+_CORRECTIONS: dict[Any, Callable[..., Any]] = {
+    **{op: partial(_retyped, op) for op in _DTYPES},
+    aten.unique_dim.default: _unique_dim,
+    aten.unique_consecutive.default: _unique_consecutive,
+    aten.max_unpool2d.default: _max_unpool2d,
+    aten.masked_select.default: _masked_select,
+    # A graph that is traced again asserts the dtypes that it was first traced with. The importer drops these anyway.
+    aten._assert_tensor_metadata.default: lambda *_, **__: None,
+}
+
+
+def right_types() -> AbstractContextManager[Any]:
+    """Tracing inside it records the right types."""
+    return torch_api.wrap_fake_kernels(_CORRECTIONS)
