@@ -3,9 +3,10 @@
 import math
 
 import pytest
+import stepwell
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, check
+from harness import DEVICE, ENGINES, check
 from stepwell import StepwellError
 from torch.export import Dim
 
@@ -75,6 +76,13 @@ def test_a_norm_is_one_kernel_with_its_neighbours(dtype):
 @pytest.mark.parametrize("length", [512, 20000])
 def test_layer_norm_keeps_its_digits_far_from_zero(length):
     check(lambda x: F.layer_norm(x, [length]), torch.randn(3, length) + 1000)
+
+
+@pytest.mark.parametrize(("shape", "dim"), [((8, 20000), 1), ((2, 70001), 1), ((1000, 40), 0)])
+def test_a_running_mean_is_rounded_only_once(shape, dim):
+    x = torch.randn(shape, device=DEVICE) + 1000
+    mean = stepwell.compile(lambda x: torch.var_mean(x, dim)[1], (x,), engine=ENGINES[-1])(x)
+    assert (mean - x.double().mean(dim)).abs().max() <= 0.51 * 2**-14
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)

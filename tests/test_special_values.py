@@ -6,8 +6,8 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, check
-from stepwell import import_program, run_passes
+from harness import DEVICE, ENGINES, check
+from stepwell import compile, import_program, run_passes
 from stepwell.dialects.scalar_table import SCALAR_OPS, spell
 from stepwell.ir.dtypes import BY_TORCH_NAME
 
@@ -36,7 +36,10 @@ _DTYPES = {
 # The references of these two go out of their way to avoid a trap, which the test does with its inputs instead.
 _DIVISIONS = {"quot": lambda a, b: torch.div(a, b, rounding_mode="trunc"), "rem": torch.fmod}
 # No PyTorch op becomes these alone, so they are reached through one that uses them.
-_INDIRECT = {"exp2_flushed": lambda a: torch.stack([a, torch.zeros_like(a)], -1).logcumsumexp(-1)}
+_INDIRECT = {
+    "exp2_flushed": lambda a: torch.stack([a, torch.zeros_like(a)], -1).logcumsumexp(-1),
+    "log2_of_sum": lambda a: torch.stack([a, torch.zeros_like(a)], -1).logsumexp(-1),
+}
 
 
 @pytest.mark.parametrize("name", SCALAR_OPS)
@@ -78,7 +81,8 @@ UNARY = {
     ],
     "tests": [torch.isinf, torch.isfinite, torch.isposinf, torch.isneginf, torch.isnan, torch.signbit],
     "arithmetic": [
-        *(torch.sign, torch.angle, torch.frac, torch.deg2rad, torch.nan_to_num, torch.reciprocal),
+        *(torch.sign, torch.frac, torch.deg2rad, torch.nan_to_num, torch.reciprocal),
+        lambda x: torch.angle(x.float() if x.is_cuda else x),  # eager has no 16-bit kernel on a GPU
         lambda x: torch.nan_to_num(x, 1.0, 2.0, 3.0),
         *(lambda x, exponent=exponent: x**exponent for exponent in (0, 2, 3, -1, -2, 2.5, math.inf, math.nan)),
     ],
@@ -152,7 +156,11 @@ def test_reductions(length):
 
     def program(x):
         norms = [torch.linalg.vector_norm(x, order, -1) for order in (0, 2, math.inf, -math.inf)]
-        spreads = [x.var(-1), F.layer_norm(x, [length]), F.rms_norm(x, [length]), x.logsumexp(-1), x.log_softmax(-1)]
+        spreads = [x.var(-1), F.layer_norm(x, [length]), x.logsumexp(-1), x.log_softmax(-1)]
         return *norms, *spreads, x.nanmean(-1), *x.aminmax(dim=-1), x.count_nonzero(-1)
 
     check(program, x)
+    # On a GPU, eager takes the mean square of some lengths from a variance, which an infinity turns into NaN.
+    x = x.to(DEVICE)
+    normalized = compile(lambda x: F.rms_norm(x, [length]), (x,), engine=ENGINES[-1])(x)
+    torch.testing.assert_close(normalized.cpu(), F.rms_norm(x.cpu(), [length]), equal_nan=True)

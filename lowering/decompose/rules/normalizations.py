@@ -38,9 +38,8 @@ def _as_results(call: Call, *values: Tensor) -> list[Tensor]:
 
 @rule("layer_norm", "native_layer_norm")
 def _layer_norm(call: Call, x: Tensor, shape: Sequence[Size], weight: Any, bias: Any, eps: float, *_: Any) -> Any:
-    x = x.widen()
     mean, scale = _statistics(x, range(x.rank - len(shape), x.rank), eps)
-    return _as_results(call, _affine((x - mean) * scale, weight, bias), mean, scale)
+    return _as_results(call, _affine((x.widen() - mean) * scale, weight, bias), mean, scale)
 
 
 @rule("rms_norm", "_fused_rms_norm")
@@ -54,9 +53,9 @@ def _rms_norm(call: Call, x: Tensor, shape: Sequence[Size], weight: Any, eps: fl
 @rule("group_norm")
 def _group_norm(call: Call, x: Tensor, groups: int, weight: Any, bias: Any, eps: float, *_: Any) -> list[Tensor]:
     batch, channels, *space = x.shape
-    grouped = x.widen().reshape([batch, groups, floordiv(channels, groups), *space])
+    grouped = x.reshape([batch, groups, floordiv(channels, groups), *space])
     mean, scale = _statistics(grouped, range(2, grouped.rank), eps)
-    normalized = ((grouped - mean) * scale).reshape(x.shape)
+    normalized = ((grouped.widen() - mean) * scale).reshape(x.shape)
     return _as_results(call, _affine_by_channel(normalized, weight, bias), mean, scale)
 
 
@@ -70,8 +69,8 @@ def _normalize_channels(
     call: Call, x: Tensor, axes: Sequence[int] | None, parameters: Sequence[Any], momentum: float, eps: float
 ) -> list[Tensor]:
     """By the statistics over `axes`, or without those by the running ones, whose new values follow the results."""
-    x, (weight, bias, *running) = x.widen(), parameters
-    running = [per_channel(values, x) for values in running if values is not None]
+    wide, (weight, bias, *running) = x.widen(), parameters
+    running = [per_channel(values, wide) for values in running if values is not None]
     if axes is None:
         mean, variance = running
     else:
@@ -80,7 +79,7 @@ def _normalize_channels(
         observed = (average(value, [0]) for value in (mean, squares / (count_of(x, axes) - 1)))
         running = [old * (1 - momentum) + new * momentum for old, new in zip(running, observed)]
     scale = apply("rsqrt", variance + eps)
-    results = _as_results(call, _affine_by_channel((x - mean) * scale, weight, bias), mean, scale)
+    results = _as_results(call, _affine_by_channel((wide - mean) * scale, weight, bias), mean, scale)
     return [*results, *(values.reshape([values.numel]) for values in running)]
 
 

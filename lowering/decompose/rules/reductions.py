@@ -136,20 +136,32 @@ def _aminmax(call: Call, x: Tensor, *, dim: int | None = None, keepdim: bool = F
     return [extreme(x, axes_of(x, dim), name).reshape(call.shape) for name in ("min", "max")]
 
 
+def _merge_moments(left: Sequence[Tensor], right: Sequence[Tensor]) -> list[Tensor]:
+    """Chan, Golub and LeVeque's update of (mean, squares, count).
+
+    A fourth value, where there is one, is what rounding took from the mean. Without it, data far from zero loses half
+    an ulp of the mean at each step.
+    """
+    count, step, is_compensated = left[2] + right[2], right[0] - left[0], len(left) == 4
+    moves = abs(step) < math.inf  # an infinite mean stays so
+    if is_compensated:
+        step, moves = step + (right[3] - left[3]), moves & (left[2] > 0)
+    shift = step * (right[2] / count.maximum(1.0))
+    move = shift + left[3] if is_compensated else shift
+    mean = left[0] + move
+    merged = [where(moves, mean, left[0] + right[0]), left[1] + right[1] + step * left[2] * shift, count]
+    return [*merged, where(moves, move - (mean - left[0]), right[3])] if is_compensated else merged
+
+
 def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """The mean, and the sum of squared distances from it."""
+    """The mean, and the sum of squared distances from it, in the type that `x` is computed in."""
+    has_spare_digits, x = x.dtype.bits < 32, x.widen()
     if _is_read_once(x, axes) or 0 in x.shape:
         mean = average(x, axes)
         return mean, total((x - mean) * (x - mean), axes)
-
-    def combine(left: Sequence[Tensor], right: Sequence[Tensor]) -> list[Tensor]:  # Chan, Golub and LeVeque's update
-        count, step = left[2] + right[2], right[0] - left[0]
-        share = right[2] / count.maximum(1.0)
-        mean = where(abs(step) < math.inf, left[0] + step * share, left[0] + right[0])  # an infinite mean stays so
-        return [mean, left[1] + right[1] + step * left[2] * (step * share), count]
-
     # One element's squared distance from itself is 0, or NaN if it is infinite.
-    mean, squares, count = reduce([x, x - x, x.like(1.0)], axes, combine, [0.0, 0.0, 0.0])
+    starts = [x, x - x, x.like(1.0), *([] if has_spare_digits else [x.like(0.0)])]
+    mean, squares, count, *_ = reduce(starts, axes, _merge_moments, [0.0] * len(starts))
     return where(count.eq(0), math.nan, mean), squares
 
 
@@ -157,7 +169,7 @@ def _register_spread(name: str) -> None:
     @rule(f"{name}.correction", f"{name}_mean.correction")
     def corrected(call: Call, x: Tensor, axes: Axes, *, correction: Any = None, keepdim: bool = False) -> list[Tensor]:
         axes = axes_of(x, axes)
-        mean, squares = moments(x.widen(), axes)
+        mean, squares = moments(x, axes)
         variance = squares / (squares.like(count_of(x, axes)) - (1 if correction is None else correction)).maximum(0)
         spread = apply("sqrt", variance) if name == "std" else variance
         return [spread.reshape(call.shape), mean.reshape(call.shape)]

@@ -79,6 +79,12 @@ def _bessel(name: str, x: Tensor) -> Tensor:
     return where(is_infinite(x), math.nan, apply(name, x))
 
 
+def _bessel_y1(x: Tensor) -> Tensor:
+    """Eager scales `1 / x` down, and so overflows a little further from the pole than the function does."""
+    overflows = x <= (2.0**-1024 if x.dtype.bits == 64 else 2.0**-128)
+    return where(overflows, where(x < 0, math.nan, x.like(-math.inf)), _bessel("y1", x))
+
+
 def _modified_bessel(name: str, x: Tensor) -> Tensor:
     """Eager scales `exp(|x|)` down, and so overflows a little sooner than the function does."""
     value = _bessel(name, x)
@@ -96,7 +102,8 @@ def _scaled_modified_bessel(order: int, x: Tensor) -> Tensor:
 
 unary("special_i0e", lambda x: _scaled_modified_bessel(0, x))
 unary("special_i1e", lambda x: _scaled_modified_bessel(1, x))
-for _name in ("j0", "j1", "y0", "y1"):
+for _name in ("j0", "j1", "y0"):
     unary(f"special_bessel_{_name}", lambda x, name=_name: _bessel(name, x))
+unary("special_bessel_y1", _bessel_y1)
 unary("i0 special_i0 special_modified_bessel_i0", lambda x: _modified_bessel("i0", x))
 unary("special_i1 special_modified_bessel_i1", lambda x: _modified_bessel("i1", x))
