@@ -7,6 +7,7 @@ import time
 import traceback
 import warnings
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 import numpy
@@ -18,10 +19,8 @@ from stepwell.lowering.importer import read_program
 from stepwell.runtime.interpreter import interpret
 from stepwell.tools.arguments import copy_arguments, main_arguments, nest_results
 from stepwell.tools.numerics import find_problem
-from torch.testing._internal import common_methods_invocations as database
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-ENTRIES = {op.full_name: op for op in database.op_db}
 DTYPES = ("float32", "bfloat16", "int64", "bool")
 
 # From best to worst. An entry gets the worst verdict among its samples that PyTorch can run and export.
@@ -40,10 +39,22 @@ UNINITIALISED = {
     *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
     *("resize_", "resize_as_"),
 }
+# Likewise the outputs that hold the state of dropout, which eager leaves unset when there is none.
+UNINITIALISED_OUTPUTS = {
+    "torch.ops.aten._flash_attention_forward": (2, 3),
+    "torch.ops.aten._efficient_attention_forward": (2, 3),
+}
 _MOST_SAMPLES = 200  # to choose among
 
-# The database reseeds inside random ops, which export cannot record. Both runs get one seed from outside instead.
-database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
+
+@cache
+def all_entries():
+    """Takes seconds, which workers spend side by side."""
+    from torch.testing._internal import common_methods_invocations as database
+
+    # The database reseeds inside random ops, which export cannot record. Both runs get one seed from outside instead.
+    database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
+    return {op.full_name: op for op in database.op_db}
 
 
 @dataclass(frozen=True)
@@ -105,7 +116,7 @@ def run_entry(name, settings):
     outcome, start = Outcome(name), time.perf_counter()
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
-        samples = [sample for sample in _samples(ENTRIES[name], settings) if _runs_eagerly(sample, outcome)]
+        samples = [sample for sample in _samples(all_entries()[name], settings) if _runs_eagerly(sample, outcome)]
         if samples:
             _check_together(samples, settings, outcome)
     outcome.seconds = round(time.perf_counter() - start, 2)
@@ -122,6 +133,8 @@ def _samples(op, settings):
         chooser = random.Random(f"{settings.seed} {op.full_name} {dtype}")
         for sample in chooser.sample(offered, min(settings.samples, len(offered))):
             chosen = Sample(op, sample)
+            if op.name == "__rmod__" and not dtype.is_floating_point:  # by zero, which has no result to agree on
+                chosen.tensors[0] = chosen.tensors[0].masked_fill(chosen.tensors[0] == 0, 1)
             if settings.special:
                 chosen.tensors = [_with_special_values(tensor, chooser) for tensor in chosen.tensors]
             yield chosen
@@ -203,13 +216,14 @@ def _check(samples, settings, outcome):
     changed_inputs = zip(ours, theirs, wide[len(wide) - len(ours) :])
     for sample, *results in zip(samples, actual, eager, exact, strict=True):
         for position, values in enumerate(zip(*results, strict=True)):
-            _compare(sample, f"output {position}", values, outcome)
+            is_unset = position in UNINITIALISED_OUTPUTS.get(sample.op.name, ())
+            _compare(sample, f"output {position}", values, outcome, is_unset)
         for position, values in enumerate(itertools.islice(changed_inputs, len(sample.tensors))):
             _compare(sample, f"input {position} afterwards", values, outcome)
 
 
-def _compare(sample, label, values, outcome):
-    if sample.op.name in UNINITIALISED:
+def _compare(sample, label, values, outcome, is_unset=False):
+    if is_unset or sample.op.name in UNINITIALISED:
         values = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device).zero_() for x in values]
     problem = find_problem(*values)
     if problem and problem.startswith("its strides"):  # ours are export's, which are not always eager's

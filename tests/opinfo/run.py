@@ -4,26 +4,36 @@ python tests/opinfo/run.py 'nn.functional.*_loss' sum --engine gpu --workers 16 
 """
 
 import argparse
+import gc
 import json
 import multiprocessing
 import os
+import signal
 import sys
 import time
 from collections import Counter, deque
+from contextlib import closing, suppress
 from dataclasses import asdict
 from fnmatch import fnmatchcase
 from multiprocessing.connection import wait
 
 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # samples provoke warnings on purpose
+START = time.monotonic()
 
 import torch
-from entries import DTYPES, ENTRIES, VERDICTS, Outcome, Settings, run_entry
+from entries import DTYPES, VERDICTS, Outcome, Settings, all_entries, run_entry
 
 ENTRY_SECONDS = 120  # after which a worker counts as hung
+# The slowest entries go first, so that no worker is left with one at the end. On a GPU, eager compiles the first few.
+SLOW = ("*polygamma*", "special.zeta", "special.*", "*pool*", "*interpolate*", "*attention*", "*norm*", "*loss*")
 
 
 def serve(connection, settings):
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops its workers
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     torch.set_num_threads(1)
+    all_entries()
+    gc.freeze()  # or each full collection walks the database
     while True:
         outcome = run_entry(connection.recv(), settings)
         connection.send((outcome, _is_healthy(settings)))
@@ -48,7 +58,8 @@ class Worker:
 
     def start(self, name):
         self.name, self.deadline = name, time.monotonic() + ENTRY_SECONDS
-        self.connection.send(name)
+        with suppress(ConnectionError):  # `finish` reports a worker that has ended
+            self.connection.send(name)
 
     def finish(self):
         """The outcome, and whether this worker can take another entry."""
@@ -65,12 +76,16 @@ class Worker:
         self.process.join()
 
 
-def run_all(names, settings, workers, seconds):
-    """Yields outcomes as they come, until all are in or the time is up."""
-    waiting, idle, busy, end = deque(names), [], [], time.monotonic() + seconds
+def slowest_first(names):
+    return sorted(names, key=lambda name: [not fnmatchcase(name, pattern) for pattern in SLOW])
+
+
+def run_all(names, settings, workers, end):
+    """Yields outcomes as they come, until all are in or the clock reads `end`."""
+    waiting, idle, busy = deque(names), list(workers), []
     try:
         while (waiting or busy) and time.monotonic() < end:
-            while waiting and len(busy) < workers:
+            while waiting and len(busy) < len(workers):
                 busy.append(idle.pop() if idle else Worker(settings))
                 busy[-1].start(waiting.popleft())
             ready = wait([worker.connection for worker in busy], timeout=1)
@@ -80,8 +95,8 @@ def run_all(names, settings, workers, seconds):
                 idle.append(worker) if is_usable else worker.stop()
                 yield outcome
     finally:
-        for worker in idle + busy:
-            worker.stop()
+        for worker in idle + busy:  # all at once, since each takes a while to give up its GPU memory
+            worker.process.kill()
 
 
 def describe(outcome):
@@ -96,6 +111,11 @@ def summarise(outcomes, names):
     for verdict in ("strides", "crash", "wrong"):
         for outcome in sorted((each for each in outcomes if each.verdict == verdict), key=lambda each: each.name):
             print(describe(outcome))
+    slowest = sorted(outcomes, key=lambda each: -each.seconds)[:10]
+    print("slowest:", ", ".join(f"{each.name} ({each.seconds:.0f} s)" for each in slowest))
+    finished = {outcome.name for outcome in outcomes}
+    if unfinished := [name for name in names if name not in finished]:
+        print("unfinished:", *unfinished)
     counts = Counter(outcome.verdict for outcome in outcomes)
     print(f"\n{len(outcomes)} of {len(names)} entries ran, on {sum(each.checked for each in outcomes)} samples", end="")
     print(f" ({sum(each.skipped for each in outcomes)} more were skipped: PyTorch cannot run or export them)")
@@ -104,7 +124,7 @@ def summarise(outcomes, names):
     return counts["crash"] + counts["wrong"] == 0 and len(outcomes) == len(names)
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("patterns", nargs="*", default=["*"], help="names of entries, with shell wildcards")
     parser.add_argument("--engine", choices=["kernel", "gpu"], default="gpu" if torch.cuda.is_available() else "kernel")
@@ -116,20 +136,23 @@ def main():
     parser.add_argument("--dynamic", action="store_true", help="leave every size symbolic that export can")
     parser.add_argument("--special", action="store_true", help="put infinities and NaNs among the inputs")
     parser.add_argument("--json", default=os.devnull, metavar="FILE", help="gets one line for each entry")
-    parser.add_argument("--seconds", type=float, default=float("inf"), metavar="LIMIT")
+    parser.add_argument("--time-limit", type=float, default=float("inf"), metavar="SECONDS", help="start-up included")
     parser.add_argument("-v", "--verbose", action="store_true", help="print each entry as it ends")
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     if args.engine == "gpu" and not torch.cuda.is_available():
         parser.error("--engine gpu needs a CUDA device")
-    names = [name for name in ENTRIES if any(fnmatchcase(name, pattern) for pattern in args.patterns)]
+    dtypes = tuple(args.dtypes.split(","))
+    settings = Settings(args.engine, args.samples, args.seed, dtypes, args.assemble, args.dynamic, args.special)
+    if not torch.cuda.is_available():
+        all_entries()  # forked workers inherit them
+    workers = [Worker(settings) for _ in range(max(args.workers, 1))]
+    names = slowest_first(name for name in all_entries() if any(fnmatchcase(name, each) for each in args.patterns))
     if not names:
         parser.error("no entry matches")
 
-    dtypes = tuple(args.dtypes.split(","))
-    settings = Settings(args.engine, args.samples, args.seed, dtypes, args.assemble, args.dynamic, args.special)
-    outcomes = []
-    with open(args.json, "w") as log:
-        for outcome in run_all(names, settings, max(args.workers, 1), args.seconds):
+    outcomes, arriving = [], run_all(names, settings, workers, START + args.time_limit)
+    with open(args.json, "w") as log, suppress(KeyboardInterrupt), closing(arriving):
+        for outcome in arriving:
             outcomes.append(outcome)
             print(json.dumps(asdict(outcome)), file=log, flush=True)
             if args.verbose:
@@ -138,4 +161,5 @@ def main():
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a run that is stopped still prints its summary
     sys.exit(main())

@@ -1,5 +1,6 @@
 """A seeded share of PyTorch's OpInfo entries. `run.py` runs them all."""
 
+import math
 import multiprocessing
 import os
 import random
@@ -8,13 +9,13 @@ import pytest
 import run
 import supported
 import torch
-from entries import ENTRIES, Settings, run_entry
+from entries import Settings, all_entries, run_entry
 from stepwell.lowering.decompose.registry import RULES
 
 ON_GPU = torch.cuda.is_available()
 SETTINGS = Settings("gpu" if ON_GPU else "kernel", samples=2, assemble=not ON_GPU)
 # Each name draws for itself, so that the share stays the same when PyTorch adds entries.
-SHARE = [name for name in sorted(ENTRIES) if random.Random(name).random() < 0.15]
+SHARE = [name for name in sorted(all_entries()) if random.Random(name).random() < 0.15]
 
 
 @pytest.mark.parametrize("name", SHARE)
@@ -53,8 +54,14 @@ def test_a_crashing_rule_is_caught(monkeypatch):
 @pytest.mark.skipif(ON_GPU or "fork" not in multiprocessing.get_all_start_methods(), reason="needs forked workers")
 def test_a_lost_worker_costs_one_entry(monkeypatch):
     monkeypatch.setitem(RULES, "sin", lambda call, x: os._exit(3))
-    outcomes = run.run_all(["sin", "cos"], Settings(samples=1), workers=1, seconds=100)
+    outcomes = run.run_all(["sin", "cos"], Settings(samples=1), [run.Worker(Settings(samples=1))], math.inf)
     assert [outcome.verdict for outcome in outcomes] == ["crash", "compiled"]
+
+
+def test_a_run_that_is_out_of_time_fails_and_says_what_is_left(capsys):
+    assert run.main(["cos", "polygamma.polygamma_n_0", "--workers", "1", "--time-limit", "0"]) == 1
+    printed = capsys.readouterr().out
+    assert "0 of 2 entries ran" in printed and "unfinished: polygamma.polygamma_n_0 cos" in printed
 
 
 def test_the_page_of_supported_ops_is_current():
