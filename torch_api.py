@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import Any
 
 import torch
+import torch._prims_common
 from torch.utils import _pytree as pytree
 
 OpOverload = torch._ops.OpOverload

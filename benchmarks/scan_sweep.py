@@ -21,7 +21,7 @@ def cumsum(x):
 
 
 def measure_size(size, device):
-    """Both compilers build for this very size. The peers come last, since a fault in one spoils the GPU for the rest."""
+    """Both compilers build for this very size. The peers come last, as a fault in one spoils the GPU for the rest."""
     # Steps of -1, 0 and 1 sum exactly in any order, so results can be checked without an f64 copy of 16 GB.
     x = torch.empty(size, device=device).random_(-1, 2)
     expected = cumsum(x)

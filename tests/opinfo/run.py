@@ -18,7 +18,6 @@ from fnmatch import fnmatchcase
 from multiprocessing.connection import wait
 
 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # samples provoke warnings on purpose
-START = time.monotonic()
 
 import torch
 from entries import DTYPES, VERDICTS, Outcome, Settings, all_entries, run_entry
@@ -125,6 +124,7 @@ def summarise(outcomes, names):
 
 
 def main(arguments=None):
+    start = time.monotonic()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("patterns", nargs="*", default=["*"], help="names of entries, with shell wildcards")
     parser.add_argument("--engine", choices=["kernel", "gpu"], default="gpu" if torch.cuda.is_available() else "kernel")
@@ -150,7 +150,7 @@ def main(arguments=None):
     if not names:
         parser.error("no entry matches")
 
-    outcomes, arriving = [], run_all(names, settings, workers, START + args.time_limit)
+    outcomes, arriving = [], run_all(names, settings, workers, start + args.time_limit)
     with open(args.json, "w") as log, suppress(KeyboardInterrupt), closing(arriving):
         for outcome in arriving:
             outcomes.append(outcome)
