@@ -6,15 +6,24 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .compiler import compile, import_program, run_passes
     from .ir.errors import StepwellError
-    from .ops import associative_scan
+    from .ops import associative_scan, inline_asm_elementwise
     from .runtime.artifact import load
 
-__all__ = ["StepwellError", "associative_scan", "compile", "import_program", "load", "run_passes"]
+__all__ = [
+    "StepwellError",
+    "associative_scan",
+    "compile",
+    "import_program",
+    "inline_asm_elementwise",
+    "load",
+    "run_passes",
+]
 
 # Imported on first use, since torch and xDSL take seconds to load and not every use needs them.
 _HOMES = dict.fromkeys(__all__, ".compiler") | {
     "StepwellError": ".ir.errors",
     "associative_scan": ".ops",
+    "inline_asm_elementwise": ".ops",
     "load": ".runtime.artifact",
 }
 

@@ -7,12 +7,43 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from . import torch_api
+from . import asm_operator, torch_api  # noqa: F401 (the first registers its operator)
 from .ir.errors import StepwellError
 from .runtime.calls import scan_slices
 
 Tree = TypeVar("Tree")  # a tensor, or tensors nested in tuples, lists, dicts and registered classes
 FlatCombine = Callable[..., list[Tensor]]  # takes the earlier values and then the later ones
+
+
+def inline_asm_elementwise(
+    *inputs: Tensor,
+    asm_str: str,
+    constraints: str,
+    dtype: torch.dtype | Sequence[torch.dtype],
+    is_pure: bool = True,
+    pack: int = 1,
+) -> Any:
+    """Runs a piece of PTX on each element of `inputs`, which broadcast. Without a GPU, an evaluator runs it.
+
+    Args:
+        asm_str: The PTX. Its operands are `$0`, `$1`, ..., the outputs first.
+        constraints: The register of each operand as LLVM writes it, such as `"=f,f,f"`.
+        dtype: Of the result. A tuple of dtypes gives a tuple of results.
+        is_pure: Must be true: the asm may be run more often than the program says, or not at all.
+        pack: How many elements one run takes. Those of 8 and 16 bits then share registers.
+    """
+    dtypes = list(dtype) if isinstance(dtype, tuple | list) else [dtype]
+    if not inputs or not all(isinstance(x, Tensor) and x.layout is torch.strided for x in inputs):
+        raise StepwellError("inline_asm_elementwise: the inputs must be one or more dense tensors")
+    if not isinstance(asm_str, str) or not isinstance(constraints, str) or type(pack) is not int or abs(pack) >= 2**63:
+        raise StepwellError("inline_asm_elementwise: asm_str and constraints must be strings, and pack a small int")
+    if not dtypes or not all(isinstance(item, torch.dtype) for item in dtypes):
+        raise StepwellError("inline_asm_elementwise: dtype must be a torch.dtype, or a tuple of them")
+    if not is_pure:
+        raise StepwellError("inline_asm_elementwise: is_pure=False is not supported; the asm may have no side effects")
+    names = [str(item).removeprefix("torch.") for item in dtypes]
+    results = torch.ops.stepwell.inline_asm_elementwise.default(list(inputs), asm_str, constraints, names, pack)
+    return tuple(results) if isinstance(dtype, tuple | list) else results[0]
 
 
 def associative_scan(

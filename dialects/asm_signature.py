@@ -1,17 +1,19 @@
 """Which registers of an inline asm hold which tensors, read from its constraints and checked against their dtypes."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from ..ir.dtypes import DType, signed_int
+from ..ir.dtypes import BY_TORCH_NAME, DType, signed_int
 from ..ir.errors import StepwellError
+from .asm_text import renumber, statements_of, substitute
 
 REGISTER_BITS = {"b": 1, "h": 16, "r": 32, "f": 32, "l": 64, "d": 64}
 _LETTERS_FOR_BITS = {16: "'h'", 32: "'r' or 'f'", 64: "'l' or 'd'"}
 _CONSTRAINT = re.compile(r"(?P<output>=&?)?(?P<letter>[bchrfld])|(?P<tied>[0-9]{1,4})|(?P<clobber>~\{\w+\})")
-_DOLLAR = re.compile(r"\$(?:(?P<plain>[0-9]{1,9})|\{(?P<braced>[0-9]{1,9})\}|(?P<escape>\$|\{:uid\}))?")
+_COMPILERS_REGISTER = re.compile(r"%(?:p|r|rs|rd|f|fd)(?:[0-9]+\b|(?=\s*<))")
+_LARGEST_PACK = 256
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,10 @@ class Register:
         return REGISTER_BITS[self.letter]
 
     @property
+    def type(self) -> str:
+        return ".pred" if self.bits == 1 else f".b{self.bits}"
+
+    @property
     def constraint(self) -> str:
         return "=" * self.is_output + self.letter if self.tied_to is None else str(self.tied_to)
 
@@ -37,6 +43,11 @@ class Operand:
     dtype: DType
     carrier: DType
     registers: tuple[Register, ...]
+
+    @property
+    def is_signed(self) -> bool:
+        """Whether an element that is narrower than its carrier is extended by its sign."""
+        return self.dtype.is_int and not self.dtype.is_unsigned
 
 
 @dataclass(frozen=True)
@@ -56,23 +67,34 @@ class Signature:
         return ",".join(register.constraint for register in self.registers)
 
     @property
-    def scoped_asm(self) -> str:
-        """The text to emit. A kernel holds many copies, so each needs a scope for its own registers and labels."""
-        return f"{{\n{self.asm}\n}}" if ".reg" in self.asm or ":" in self.asm else self.asm
+    def emitted_constraints(self) -> str:
+        """Without ties, since LLVM ends the process at a tie between two types."""
+        return ",".join("=" * register.is_output + register.letter for register in self.registers)
+
+    @property
+    def emitted_asm(self) -> str:
+        """Moves stand for ties. A kernel holds many copies, so each needs a scope for its own registers and labels."""
+        tied = [register for register in self.registers if register.tied_to is not None]
+        moves = "".join(f"mov{register.type} ${register.tied_to}, ${register.number};\n" for register in tied)
+        asm = moves + renumber(self.asm, {register.number: register.tied_to or 0 for register in tied})
+        return f"{{\n{asm}\n}}" if ".reg" in asm or ":" in asm else asm
+
+    @property
+    def standalone_ptx(self) -> str:
+        """The body of a kernel that holds just the asm."""
+        declarations = "".join(f".reg {register.type} %operand{register.number};\n" for register in self.registers)
+        return declarations + substitute(self.emitted_asm, "%operand{}".format)
 
 
-def substitute(asm: str, name_of: Callable[[int], str]) -> str:
-    """The PTX that LLVM makes of `asm`, given a name for each operand."""
+def dtypes_named(names: Sequence[str]) -> tuple[DType, ...]:
+    if unknown := [name for name in names if name not in BY_TORCH_NAME]:
+        raise StepwellError(f"no register holds a {unknown[0]}")
+    return tuple(BY_TORCH_NAME[name] for name in names)
 
-    def replace(match: re.Match[str]) -> str:
-        if match["escape"]:
-            return "$" if match["escape"] == "$" else "0"
-        if match["plain"] is None and match["braced"] is None:
-            found = asm[match.start() :].split()[0]
-            raise StepwellError(f"'{found}' is no operand: write $1 or ${{1}}, and $$ for a dollar sign")
-        return name_of(int(match["plain"] or match["braced"]))
 
-    return _DOLLAR.sub(replace, asm)
+def bits_of(dtype: DType) -> DType:
+    """The dtype itself if kernels compute in it, and else integers of its width."""
+    return dtype if dtype.is_computable else DType.ui8 if dtype.bits == 8 else signed_int(dtype.bits)
 
 
 @lru_cache(maxsize=1024)
@@ -80,8 +102,8 @@ def read_signature(
     asm: str, constraints: str, pack: int, inputs: tuple[DType, ...], outputs: tuple[DType, ...]
 ) -> Signature:
     """Raises a `StepwellError` for all that can be found wrong without an assembler."""
-    if pack < 1:
-        raise StepwellError(f"pack must be at least 1, not {pack}")
+    if not 1 <= pack <= _LARGEST_PACK:
+        raise StepwellError(f"pack must be from 1 to {_LARGEST_PACK}, not {pack}")
     if not inputs or not outputs:
         raise StepwellError("an asm needs at least one input and one output")
     if not asm.strip() or not asm.isascii() or "\0" in asm:
@@ -147,9 +169,7 @@ def _carrier(dtype: DType, letter: str | None, pack: int, role: str) -> DType:
         return dtype
     if pack == 1 and letter in ("h", "r") and dtype.bits < REGISTER_BITS[letter]:
         return signed_int(REGISTER_BITS[letter])
-    if dtype.is_computable and dtype is not DType.i1:
-        return dtype
-    return DType.ui8 if dtype.bits == 8 else signed_int(dtype.bits)
+    return DType.ui8 if dtype is DType.i1 else bits_of(dtype)
 
 
 def _check_widths(operand: Operand, pack: int, role: str) -> None:
@@ -169,15 +189,18 @@ def _check_widths(operand: Operand, pack: int, role: str) -> None:
 
 
 def _check_references(asm: str, registers: list[Register]) -> None:
-    used: set[int | None] = {register.tied_to for register in registers}
-
-    def note(number: int) -> str:
+    def mark(number: int) -> str:
         if number >= len(registers):
             raise StepwellError(f"the asm uses ${number}, but its constraints give only $0 to ${len(registers) - 1}")
-        used.add(number)
-        return ""
+        return f"#{number}"
 
-    substitute(asm, note)
+    written: set[int | None] = {register.tied_to for register in registers}
+    for statement in statements_of(substitute(asm, mark)):
+        written.update(map(int, re.findall(r"#([0-9]{1,9})", statement.target)))
+        if clash := _COMPILERS_REGISTER.search(statement.operands):
+            raise StepwellError(f"names like {clash[0]} belong to the kernel around the asm; choose one without '%'")
     for register in registers:
-        if register.is_output and register.number not in used:
+        if register.is_output and register.number not in written:
             raise StepwellError(f"the asm never writes its output ${register.number}; operands are $0, $1, ...")
+        if not register.is_output and register.tied_to is None and register.number in written:
+            raise StepwellError(f"the asm writes its input ${register.number}; move that to a .reg of its own first")

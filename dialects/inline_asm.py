@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 from xdsl.irdl import var_operand_def
 from xdsl.utils.exceptions import VerifyException
 
 from ..ir.dtypes import DType
 from ..ir.errors import StepwellError
-from ..ir.op import define, require, setting
+from ..ir.op import define, require, setting, source_of
 from ..ir.types import dtype_of
 from .asm_signature import Signature, read_signature
+from .asm_text import statements_of
 from .scalar import ElementwiseOp, elementwise_type
 
 
@@ -55,6 +56,11 @@ class InlineAsmOp(ElementwiseOp):
         return read_signature(self.asm, self.constraints, self.pack, tuple(map(dtype_of, self.operands)), outputs)
 
     @property
+    def cost(self) -> int:
+        """About how many instructions an element takes."""
+        return -(-sum(1 for _ in statements_of(self.asm)) // self.pack)
+
+    @property
     def siblings(self) -> list["InlineAsmOp"]:
         """The ops of this block, this one included, that are outputs of the same asm on the same operands."""
         users = dict.fromkeys(use.operation for use in self.operands[0].uses)
@@ -89,3 +95,9 @@ def inline_asm(signature: Signature, operands: Sequence[SSAValue]) -> list[Inlin
         InlineAsmOp.make(operands, [elementwise_type(operands, dtype)], output=output, **settings)
         for output, dtype in enumerate(dtypes)
     ]
+
+
+def asms_in(function: Operation) -> list[dict[str, str | None]]:
+    """What it takes to assemble each asm of a kernel on its own, and to say where a faulty one was written."""
+    sources = {op.signature: source_of(op) for op in function.walk() if isinstance(op, InlineAsmOp)}
+    return [{"text": item.asm, "ptx": item.standalone_ptx, "source": source} for item, source in sources.items()]

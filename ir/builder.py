@@ -5,6 +5,8 @@ from typing import TypeVar
 from xdsl.dialects.builtin import LocationAttr
 from xdsl.ir import Block, Operation, SSAValue
 
+from .op import source_at
+
 OperationT = TypeVar("OperationT", bound=Operation)
 
 
@@ -20,6 +22,10 @@ class Builder:
     def before(op: Operation) -> "Builder":
         assert op.parent is not None
         return Builder(op.parent, op, op.location)
+
+    @property
+    def source(self) -> str | None:
+        return source_at(self.location)
 
     def add(self, op: OperationT) -> OperationT:
         if self.location is not None:

@@ -216,7 +216,10 @@ def require(holds: object, message: str) -> None:
 
 def source_of(op: Operation) -> str | None:
     """`file:line` of the code that an op came from."""
-    where = op.location
+    return source_at(op.location)
+
+
+def source_at(where: Attribute | None) -> str | None:
     return f"{where.filename.data}:{where.line.data}" if isinstance(where, FileLineColLoc) else None
 
 

@@ -12,6 +12,7 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from ..dialects import prim, scalar
+from ..dialects.inline_asm import InlineAsmOp
 from ..dialects.program import compiled_blocks
 from ..ir.builder import Builder, erase_unused, replace
 from ..ir.dtypes import DType
@@ -21,7 +22,7 @@ from .accesses import is_fusible
 
 @dataclass(frozen=True)
 class PinRoundings(ModulePass):
-    """Keeps eager's rounding in all that leads to a comparison, a floor, an index or a bit cast, or `everywhere`."""
+    """Keeps eager's rounding in all that leads to a comparison, a floor, an index, a bit cast or asm, or `everywhere`."""
 
     name = "pin-roundings"
 
@@ -41,7 +42,7 @@ class PinRoundings(ModulePass):
 def _observes_rounding(op: Operation) -> bool:
     if isinstance(op, scalar.TableOp):
         return op.SPEC.stepwise
-    return isinstance(op, scalar.BitcastOp) or any(not dtype_of(result).is_float for result in op.results)
+    return isinstance(op, scalar.BitcastOp | InlineAsmOp) or not all(dtype_of(item).is_float for item in op.results)
 
 
 def _pin(op: Operation) -> None:

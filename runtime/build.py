@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..ir.errors import StepwellError
+from .assembler import check_asms
 from .cache import cache_folder, write_entry
 from .report import Kernel
 
@@ -61,6 +62,7 @@ def build(kernel: Kernel, arch: int, unaligned: tuple[int, ...] = ()) -> Binary:
     folder = _entry_folder(kernel, arch, unaligned)
     if binary := _read_entry(folder):
         return binary
+    check_asms(kernel, arch)
     write_entry(folder / "kernel.py", kernel.source.encode())  # Triton reads a function's source from its file
     binary = _compile(kernel, folder / "kernel.py", arch, unaligned)
     write_entry(folder / "kernel.cubin", binary.cubin)

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-import torch
-
 from ... import torch_api
 from ...ir.errors import StepwellError
 from .registry import VIEW_RULES, Rule
@@ -172,13 +170,15 @@ def schema_of(callee: str) -> Schema:
     if namespace in ("number", "higher_order"):
         return Schema(callee, is_ordered=namespace == "higher_order")
     try:
-        packet = getattr(getattr(torch.ops, namespace), name)
+        packet = getattr(torch_api.operators_in(namespace), name)
         op = getattr(packet, overload[0] if overload else "default")
     except (AttributeError, RuntimeError):
         raise StepwellError(f"PyTorch has no op '{callee}'; if it is a custom op, import its library first") from None
     schema = torch_api.schema_of(op)
     # Nothing is known of what a custom op does besides computing its results.
-    is_ordered = namespace != "aten" or torch_api.is_random(op) or not schema.returns or "assert" in name
+    is_ordered = (
+        namespace not in ("aten", "stepwell") or torch_api.is_random(op) or not schema.returns or "assert" in name
+    )
     writes = [item.alias_info.is_write for item in schema.returns if item.alias_info]
     returning = _returning_overload(packet, schema.arguments)
     return Schema(callee, tuple(schema.arguments), False in writes, True in writes, is_ordered, returning)

@@ -21,6 +21,7 @@ from .quiet import quietly, summary
 
 def read_pt2(path: Path) -> ExportedProgram:
     _check_archive(path)
+    torch_api.operators_in("stepwell")
     try:
         with quietly():
             programs = torch_api.load_exported_programs(str(path), _with_known_containers)

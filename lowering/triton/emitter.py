@@ -12,6 +12,7 @@ from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects import kernel, scalar
+from ...dialects.inline_asm import InlineAsmOp, asms_in
 from ...dialects.scalar_table import spell
 from ...ir.dtypes import DType, signed_int
 from ...ir.errors import StepwellError
@@ -19,6 +20,7 @@ from ...ir.op import source_of, structural_key
 from ...ir.types import dtype_of, shape_of
 from .expressions import constant, fill, has_literal, is_infix, is_typed_as, literal, pointer_name, type_name
 from .helpers import HELPERS
+from .inline_asm import asm_call, without_short_packs
 
 _RESERVED = {"tl", "triton", "libdevice", *HELPERS, *keyword.kwlist, *dir(builtins)}
 _RESULT_NAMES = {"add": "summed", "sub": "difference", "mul": "product", "select": "chosen"}
@@ -27,7 +29,7 @@ _LONGEST_INLINED = 56  # characters
 
 
 def emit_kernel(function: kernel.FuncOp) -> dict[str, Any]:
-    file = _File()
+    function, file = without_short_packs(function), _File()
     name = file.names.fresh(function.sym_name)
     printer = _Function(file)
     arguments = function.body.block.args
@@ -47,6 +49,7 @@ def emit_kernel(function: kernel.FuncOp) -> dict[str, Any]:
         "source": file.text(printer.text(name, parameters)),
         "signature": dict(zip(parameters, types)),
         "options": {"num_warps": function.warps, "maxnreg": function.registers, "enable_fp_fusion": not forbids_fma},
+        "asms": asms_in(function),
     }
 
 
@@ -177,7 +180,7 @@ class _Function:
             if isinstance(op, scf.YieldOp):
                 if results:
                     self.assign(results, self.tuple_of(op.operands))
-            elif isinstance(op, scalar.ElementwiseOp):
+            elif isinstance(op, scalar.ElementwiseOp) and not isinstance(op, InlineAsmOp):
                 if not isinstance(op, scalar.ConstantOp) and not _is_base_plus_lanes(op.result):
                     self.define(op.result, self._elementwise(op), _describe(op))
             elif (method := getattr(self, f"_{op.name.replace('.', '_')}", None)) is not None:
@@ -201,6 +204,16 @@ class _Function:
         if op.SPEC.name in HELPERS and template.startswith(op.SPEC.name):
             self.file.helper(op.SPEC.name)
         return fill(template, *self.operands(op.operands, is_infix(template)))
+
+    def _scalar_inline_asm(self, op: InlineAsmOp) -> None:
+        if op.result in self.expressions:  # a sibling came first
+            return
+        call, names = asm_call(op.signature, list(map(self.of, op.operands))), {}
+        for sibling in op.siblings:
+            if sibling.output not in names:
+                names[sibling.output] = self.fresh(sibling.result.name_hint or "asm")
+            self.expressions[sibling.result] = ast.Name(names[sibling.output])
+        self.assign([names.get(output) or self.fresh("unused") for output in range(len(op.signature.outputs))], call)
 
     def _scalar_yield(self, op: scalar.YieldOp) -> None:
         self.line(f"return {', '.join(ast.unparse(self.of(value)) for value in op.operands)}")

@@ -8,6 +8,7 @@ from torch import Tensor
 from xdsl.ir import Block, SSAValue
 
 from ...dialects import scalar
+from ...dialects.inline_asm import InlineAsmOp
 from ...dialects.scalar_table import SCALAR_OPS, spell
 from ...ir.builder import terminator
 from ...ir.dtypes import DType
@@ -47,6 +48,10 @@ def function_of(op: scalar.ElementwiseOp, device: torch.device) -> Callable[...,
             return lambda source: source.view(dtype)
         case scalar.SelectOp():
             return torch.where
+        case InlineAsmOp():
+            from .ptx import evaluate  # its table takes a tenth of a second to fill
+
+            return lambda *operands: evaluate(op.signature, operands)[op.output]
     raise StepwellError(f"the interpreter cannot run {op.name}")
 
 

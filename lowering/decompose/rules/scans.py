@@ -86,11 +86,13 @@ def _pointwise_combine(body: Block, count: int, captured: Sequence[Any]) -> Comb
             name = next((name for name in schema.rule_names() if name in RULES), None) if schema else None
             if not isinstance(op, AtenCallOp) or schema is None or name not in POINTWISE or schema.is_in_place:
                 raise Unsupported(f"its combine function uses {getattr(op, 'callee', op.name)}, which is not pointwise")
-            result = op.results[0]
-            if not isinstance(result.type, TensorType) or not result.type.dtype.is_computable:
+            if not all(isinstance(type_, TensorType) and type_.dtype.is_computable for type_ in op.result_types):
                 raise Unsupported("its combine function computes in a dtype that kernels lack")
             arguments = op.arguments([values[operand] for operand in op.operands].__getitem__, lambda leaf: leaf)
-            define(result, schema.call(RULES[name], Call(graph, (tensor_type((), result.type.dtype),)), *arguments))
+            call = Call(graph, tuple(tensor_type((), dtype_of(result)) for result in op.results))
+            made = schema.call(RULES[name], call, *arguments)
+            for result, value in zip(op.results, [made] if isinstance(made, Tensor) else made):
+                define(result, value)
         results = [
             values[value].to(dtype_of(argument)) for value, argument in zip(terminator(body).operands, body.args)
         ]

@@ -1,0 +1,34 @@
+"""Assembling a user's inline asm on its own, so that an error is about their line and not about a generated kernel."""
+
+import os
+import re
+import subprocess
+from functools import lru_cache
+
+from ..ir.errors import StepwellError
+from .report import Kernel
+
+_COMPLAINT = re.compile(r"(?:error|fatal)\s*:\s*(?!\s|Ptx assembly aborted)(.*)")
+
+
+def check_asms(kernel: Kernel, arch: int) -> None:
+    for asm in kernel.asms:
+        if complaints := complaints_about(asm["ptx"], arch):
+            listing = "".join(f"\n    {line.strip()}" for line in asm["text"].strip().splitlines())
+            message = f"this asm does not assemble for sm_{arch}: {'; '.join(complaints[:3])}{listing}"
+            raise StepwellError(message, asm["source"])
+
+
+@lru_cache(maxsize=256)
+def complaints_about(body: str, arch: int) -> tuple[str, ...]:
+    """What `ptxas` finds wrong with the body of a kernel."""
+    from triton.backends.nvidia.compiler import get_ptxas, ptx_get_version, sm_arch_from_capability
+
+    ptxas, target = get_ptxas(arch), sm_arch_from_capability(arch)
+    major, minor = divmod(ptx_get_version(ptxas.version), 10)
+    ptx = f".version {major}.{minor}\n.target {target}\n.address_size 64\n.visible .entry alone() {{\n{body}\n}}\n"
+    command = [ptxas.path, f"--gpu-name={target}", "-o", os.devnull, "-"]
+    done = subprocess.run(command, input=ptx, capture_output=True, text=True)
+    if done.returncode == 0:
+        return ()
+    return tuple(dict.fromkeys(_COMPLAINT.findall(done.stderr))) or (done.stderr.strip() or "ptxas failed",)

@@ -1,0 +1,110 @@
+"""The operands of an instruction: registers, numbers, and vectors of those."""
+
+import ast
+import operator
+import re
+import struct
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ....ir.dtypes import DType
+from ....ir.errors import StepwellError
+from .table import Type
+
+_UNWRITTEN = 0x5B5B5B5B5B5B5B5B  # what a register holds at first, so that relying on it shows
+_FLOAT_BITS = re.compile(r"(?P<minus>-?)0(?:[fF](?P<single>[0-9a-fA-F]{8})|[dD](?P<double>[0-9a-fA-F]{16}))")
+_DECIMAL = re.compile(r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?")
+_OPERATORS = {ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert, ast.Mult: operator.mul}
+_OPERATORS |= {ast.Add: operator.add, ast.Sub: operator.sub, ast.BitAnd: operator.and_, ast.BitOr: operator.or_}
+_OPERATORS |= {ast.BitXor: operator.xor, ast.LShift: lambda a, b: a << b % 64, ast.RShift: lambda a, b: a >> b % 64}
+
+
+@dataclass(frozen=True, eq=False)
+class Register:
+    bits: int
+
+    def read(self, state: "State") -> Tensor:
+        return state[self] if self in state else torch.tensor([_UNWRITTEN])
+
+    def write(self, state: "State", value: Tensor, where: Tensor | None) -> None:
+        state[self] = value if where is None else torch.where(where, value, self.read(state))
+
+
+State = dict[Register, Tensor]  # one int64 for each run of the asm. Bits beyond a register's width mean nothing.
+
+
+@dataclass(frozen=True)
+class Constant:
+    value: int
+
+    def read(self, state: State) -> Tensor:
+        return torch.tensor([DType.i64.convert(self.value)])
+
+
+@dataclass(frozen=True)
+class Negated:
+    predicate: Register
+
+    def read(self, state: State) -> Tensor:
+        return ~self.predicate.read(state)
+
+
+@dataclass(frozen=True)
+class Vector:
+    """`{low, high}` in a `mov`."""
+
+    parts: tuple[Register | Constant, ...]
+    part_type: Type
+
+    def read(self, state: State) -> Tensor:
+        total = torch.tensor([0])
+        for position, part in enumerate(self.parts):
+            total = total | self.part_type.wrap(part.read(state)) << position * self.part_type.bits
+        return total
+
+    def write(self, state: State, value: Tensor, where: Tensor | None) -> None:
+        for position, part in enumerate(self.parts):
+            assert isinstance(part, Register)
+            part.write(state, value >> position * self.part_type.bits, where)
+
+
+def read_constant(text: str, type_: Type) -> Constant:
+    """A float, or an integer expression, as an operand of `type_`."""
+    exact = _FLOAT_BITS.fullmatch(text)
+    if not exact and not _DECIMAL.fullmatch(text):
+        if type_.is_float:
+            raise StepwellError(f"'{text}' is no .{type_.name} operand")
+        value = _integer(text)
+        return Constant(value != 0 if type_.bits == 1 else value)
+    if type_.name not in ("f32", "b32", "f64", "b64"):
+        raise StepwellError(f"'{text}' is no .{type_.name} operand")
+    if exact:
+        digits = exact["single"] or exact["double"]
+        if 4 * len(digits) == type_.bits:
+            return Constant(int(digits, 16) ^ bool(exact["minus"]) << type_.bits - 1)
+        (number,) = struct.unpack(">f" if exact["single"] else ">d", bytes.fromhex(digits))
+        number = -number if exact["minus"] else number
+    else:
+        number = float(text)
+    packed = struct.pack(">f", DType.f32.convert(number)) if type_.bits == 32 else struct.pack(">d", number)
+    return Constant(int.from_bytes(packed))
+
+
+def _integer(text: str) -> int:
+    def value_of(node: ast.expr) -> int:
+        match node:
+            case ast.Constant(value=int(value)):
+                return value
+            case ast.UnaryOp() if type(node.op) in _OPERATORS:
+                return _OPERATORS[type(node.op)](value_of(node.operand))
+            case ast.BinOp() if type(node.op) in _OPERATORS:
+                return _OPERATORS[type(node.op)](value_of(node.left), value_of(node.right))
+        raise SyntaxError
+
+    python = re.sub(r"\b0(?=[0-7])", "0o", re.sub(r"(?<=[0-9a-fA-F])U\b", "", text))
+    try:
+        return value_of(ast.parse(python, mode="eval").body)
+    except SyntaxError:
+        raise StepwellError(f"'{text}' is neither a declared register nor a number") from None
