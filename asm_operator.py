@@ -1,4 +1,4 @@
-"""The PyTorch operator behind `inline_asm_elementwise`: what it does under tracing, autograd and `vmap`, and eagerly."""
+"""The PyTorch operator behind `inline_asm_elementwise`: eagerly, and under tracing, autograd and `vmap`."""
 
 import os
 import traceback
@@ -34,7 +34,7 @@ def _operator(inputs: list[Tensor], asm_str: str, constraints: str, dtypes: list
 
             results = evaluate(signature, flat)
     strides = torch.empty_permuted(shape, order, device="meta").stride()
-    return [result.new_empty(0).set_(result.untyped_storage(), 0, shape, strides) for result in results]
+    return [result.as_strided(shape, strides).detach() for result in results]
 
 
 @_operator.register_fake

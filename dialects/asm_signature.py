@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import islice
 
 from ..ir.dtypes import BY_TORCH_NAME, DType, signed_int
 from ..ir.errors import StepwellError
@@ -153,7 +154,8 @@ def _share_out(registers: list[Register], dtypes: Sequence[DType], pack: int, ro
         )
     remaining = iter(registers)
     operands = [
-        Operand(*types, tuple(next(remaining) for _ in range(n))) for *types, n in zip(dtypes, carriers, counts)
+        Operand(dtype, carrier, tuple(islice(remaining, count)))
+        for dtype, carrier, count in zip(dtypes, carriers, counts)
     ]
     for operand in operands:
         _check_widths(operand, pack, role)

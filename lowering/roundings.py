@@ -22,7 +22,7 @@ from .accesses import is_fusible
 
 @dataclass(frozen=True)
 class PinRoundings(ModulePass):
-    """Keeps eager's rounding in all that leads to a comparison, a floor, an index, a bit cast or asm, or `everywhere`."""
+    """Keeps eager's rounding ahead of each comparison, floor, index, bit cast or asm, or else `everywhere`."""
 
     name = "pin-roundings"
 

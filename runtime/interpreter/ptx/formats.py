@@ -85,7 +85,7 @@ def decode(form: Form, bits: Tensor) -> Tensor:
 
 
 def encode(form: Form, value: Tensor, excess: Tensor | None = None) -> Tensor:
-    """The instruction's result. `value` is the f64 nearest to the exact one, and `excess` says on which side that is."""
+    """The instruction's result. `value` is the f64 nearest to the exact one, which lies on the side of `excess`."""
     type_, rounding = form.result.element, rounding_of(form)
     if excess is not None:
         neighbour = value.nextafter(excess * math.inf)

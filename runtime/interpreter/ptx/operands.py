@@ -106,5 +106,5 @@ def _integer(text: str) -> int:
     python = re.sub(r"\b0(?=[0-7])", "0o", re.sub(r"(?<=[0-9a-fA-F])U\b", "", text))
     try:
         return value_of(ast.parse(python, mode="eval").body)
-    except SyntaxError:
+    except (SyntaxError, RecursionError, MemoryError):  # the last two are how Python's parser gives up
         raise StepwellError(f"'{text}' is neither a declared register nor a number") from None
