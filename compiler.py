@@ -27,13 +27,13 @@ from .ir.passes import AfterPass, Pipeline, resolve_pipeline, run_pipeline
 from .ir.remarks import collect_remarks, remark
 from .ir.symbolic import free_symbols
 from .ir.types import TensorType, sizes_in
+from .lowering.emit import emit_kernel
 from .lowering.fuse import Fuse
 from .lowering.importer import Program, read_program
 from .lowering.launcher import emit_host
 from .lowering.pipeline import PASSES, complete, default_pipeline
 from .lowering.roundings import PinRoundings
 from .lowering.tile import Tile
-from .lowering.triton.emitter import emit_kernel
 from .runtime.cutedsl import OLDEST_ARCHITECTURE, cutedsl_version, require_cutedsl
 from .runtime.executable import Compiled, Engine, Executable, architecture_of, usable_device
 from .runtime.levels import Level
@@ -165,7 +165,6 @@ def compile_program(
         with _timed(report, "emit"):
             kernels = _emit_kernels(module)
             host_source = emit_host(module)
-        _remark_on_options(options)
     report.kernels = list(kernels.values())
     return Executable(
         Compiled(host_source, kernels, Level(module), tensor_level, aten),
@@ -308,11 +307,6 @@ def _emit_kernels(module: ModuleOp) -> dict[str, Kernel]:
             raise StepwellError(f"the pipeline ended before it tiled the kernel @{name}", source_of(op))
         kernels[name] = Kernel(**emit_kernel(op))
     return kernels
-
-
-def _remark_on_options(options: Options) -> None:
-    if options.backend == "cutedsl":
-        remark("emit", "there is no CuteDSL back end yet, so all kernels go to Triton")
 
 
 @contextmanager

@@ -5,7 +5,8 @@ Python expressions over the operands `a`, `b` and `c`. They are text so that rea
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from ..ir.dtypes import DType
 
@@ -19,9 +20,11 @@ class ScalarSpec:
     kinds: tuple[str, ...]  # of the operands
     torch: Spelling  # the reference
     triton: Spelling
+    cutedsl: Spelling  # on the tiles of `runtime.cutedsl.device`, which is `sw`
     predicate: bool = False  # the result is i1 rather than of the operands' dtype
     stepwise: bool = False  # the last bit of a float operand can make the result jump
     triton_fast: str | None = None  # for f32, within 2 ulp; used unless the op is marked `exact`
+    cutedsl_fast: Mapping[str, str] = field(default_factory=dict)  # likewise, by dtype
     cost: int = 1  # roughly, in instructions
 
 
@@ -38,33 +41,64 @@ BITS, ANY = ("bool", "int"), ("bool", "int", "float")
 def _library(name: str, torch: str = "", libdevice: str = "", arity: int = 1, cost: int = 20) -> ScalarSpec:
     """A float function that CUDA's libdevice has, which is also where eager PyTorch gets it."""
     operands = ", ".join("abc"[:arity])
-    spellings = f"torch.{torch or name}({operands})", f"libdevice.{libdevice or name}({operands})"
-    return ScalarSpec(name, arity, FLOAT, *spellings, cost=cost)
+    call = f"libdevice.{libdevice or name}({operands})"
+    return ScalarSpec(name, arity, FLOAT, f"torch.{torch or name}({operands})", call, f"sw.{call}", cost=cost)
 
 
 def _rounding(name: str, libdevice: str) -> ScalarSpec:
-    return ScalarSpec(name, 1, FLOAT, f"torch.{name}(a)", f"libdevice.{libdevice}(a)", stepwise=True)
+    call = f"libdevice.{libdevice}(a)"
+    return ScalarSpec(name, 1, FLOAT, f"torch.{name}(a)", call, f"sw.{call}", stepwise=True)
+
+
+def _infix(name: str, kinds: tuple[str, ...], operator: str, **traits: Any) -> ScalarSpec:
+    spelling = f"a {operator} b"
+    return ScalarSpec(name, 2, kinds, spelling, spelling, spelling, **traits)
 
 
 def _comparison(name: str, operator: str) -> ScalarSpec:
-    return ScalarSpec(name, 2, ANY, f"a {operator} b", f"a {operator} b", predicate=True, stepwise=True)
+    return _infix(name, ANY, operator, predicate=True, stepwise=True)
 
 
 def _extremum(name: str, function: str) -> ScalarSpec:
     triton = {"float": f"tl.{function}(a, b, tl.PropagateNan.ALL)", "int": f"tl.{function}(a, b)"}
-    return ScalarSpec(name, 2, NUMBER, f"torch.{function}(a, b)", triton)
+    return ScalarSpec(name, 2, NUMBER, f"torch.{function}(a, b)", triton, f"sw.{function}(a, b)")
+
+
+def _approximation(name: str, function: str, instruction: str) -> ScalarSpec:
+    triton = {"f32": f"{name}(a)", "f64": f"libdevice.{function}(a)"}
+    cutedsl = {"f32": f"sw.ptx('{instruction}.approx.ftz', a)", "f64": f"sw.libdevice.{function}(a)"}
+    return ScalarSpec(name, 1, FLOAT, f"a.{function}()", triton, cutedsl)
 
 
 # A GPU does not trap on these integer divisions, and masked lanes may well hold them.
 _SAFE_DIVISOR = "torch.where((b == 0) | (b.long() == -1), 1, b)"
 
 _SPECS = [
-    ScalarSpec("add", 2, NUMBER, "a + b", "a + b"),
-    ScalarSpec("sub", 2, NUMBER, "a - b", "a - b"),
-    ScalarSpec("mul", 2, NUMBER, "a * b", "a * b"),
-    ScalarSpec("neg", 1, NUMBER, "-a", {"float": "a * -1.0", "int": "-a"}),  # Triton's 0 - a loses the sign of zero
-    ScalarSpec("abs", 1, NUMBER, "a.abs()", "tl.abs(a)"),
-    ScalarSpec("div", 2, FLOAT, "a / b", {"f32": "tl.div_rn(a, b)", "f64": "a / b"}, triton_fast="a / b", cost=4),
+    _infix("add", NUMBER, "+"),
+    _infix("sub", NUMBER, "-"),
+    ScalarSpec(
+        "mul",
+        2,
+        NUMBER,
+        "a * b",
+        "a * b",
+        {"float": "sw.ptx('mul.rn', a, b)", "int": "a * b"},
+        cutedsl_fast={"f32": "a * b", "f64": "a * b"},
+    ),
+    # Triton's -a is 0 - a, which loses the sign of zero.
+    ScalarSpec("neg", 1, NUMBER, "-a", {"float": "a * -1.0", "int": "-a"}, "-a"),
+    ScalarSpec("abs", 1, NUMBER, "a.abs()", "tl.abs(a)", "sw.abs(a)"),
+    ScalarSpec(
+        "div",
+        2,
+        FLOAT,
+        "a / b",
+        {"f32": "tl.div_rn(a, b)", "f64": "a / b"},
+        "a / b",
+        triton_fast="a / b",
+        cutedsl_fast={"f32": "sw.ptx('div.full', a, b)"},
+        cost=4,
+    ),
     # `quot` and `rem` round towards zero, as C does.
     ScalarSpec(
         "quot",
@@ -72,6 +106,7 @@ _SPECS = [
         INT,
         f"torch.where(b.long() == -1, -a, torch.div(a, {_SAFE_DIVISOR}, rounding_mode='trunc'))",
         "a // b",
+        "sw.quot(a, b)",
         cost=8,
     ),
     ScalarSpec(
@@ -80,18 +115,19 @@ _SPECS = [
         NUMBER,
         {"float": "a.fmod(b)", "int": f"a.fmod({_SAFE_DIVISOR})"},
         {"float": "libdevice.fmod(a, b)", "int": "a % b"},
+        {"float": "sw.libdevice.fmod(a, b)", "int": "sw.rem(a, b)"},
         stepwise=True,
         cost=8,
     ),
     _extremum("max", "maximum"),
     _extremum("min", "minimum"),
-    ScalarSpec("and", 2, BITS, "a & b", "a & b"),
-    ScalarSpec("or", 2, BITS, "a | b", "a | b"),
-    ScalarSpec("xor", 2, BITS, "a ^ b", "a ^ b"),
-    ScalarSpec("not", 1, BITS, "~a", "~a"),
+    _infix("and", BITS, "&"),
+    _infix("or", BITS, "|"),
+    _infix("xor", BITS, "^"),
+    ScalarSpec("not", 1, BITS, "~a", "~a", "~a"),
     # A shift by a negative amount, or by the width or more, has no defined result.
-    ScalarSpec("shl", 2, INT, "a << b", "a << b"),
-    ScalarSpec("shr", 2, INT, "a >> b", "a >> b"),
+    _infix("shl", INT, "<<"),
+    _infix("shr", INT, ">>"),
     _comparison("eq", "=="),
     _comparison("ne", "!="),
     _comparison("lt", "<"),
@@ -102,12 +138,22 @@ _SPECS = [
     _rounding("ceil", "ceil"),
     _rounding("trunc", "trunc"),
     _rounding("round", "nearbyint"),
-    ScalarSpec("sqrt", 1, FLOAT, "a.sqrt()", {"f32": "tl.sqrt_rn(a)", "f64": "libdevice.sqrt(a)"}, cost=8),
-    ScalarSpec("exp2", 1, FLOAT, "a.exp2()", "libdevice.exp2(a)", triton_fast="tl.exp2(a)", cost=4),
+    ScalarSpec(
+        "sqrt",
+        1,
+        FLOAT,
+        "a.sqrt()",
+        {"f32": "tl.sqrt_rn(a)", "f64": "libdevice.sqrt(a)"},
+        "sw.ptx('sqrt.rn', a)",
+        cost=8,
+    ),
+    ScalarSpec(
+        "exp2", 1, FLOAT, "a.exp2()", "libdevice.exp2(a)", "sw.libdevice.exp2(a)", triton_fast="tl.exp2(a)", cost=4
+    ),
     # For terms of a sum that is at least 1: results below 2^-126 may come out as zero.
-    ScalarSpec("exp2_flushed", 1, FLOAT, "a.exp2()", {"f32": "exp2_flushed(a)", "f64": "libdevice.exp2(a)"}),
+    _approximation("exp2_flushed", "exp2", "ex2"),
     # For such a sum: the result is within 2^-22 or 2 ulp, whichever is more.
-    ScalarSpec("log2_of_sum", 1, FLOAT, "a.log2()", {"f32": "log2_of_sum(a)", "f64": "libdevice.log2(a)"}),
+    _approximation("log2_of_sum", "log2", "lg2"),
     _library("exp", cost=8),
     _library("rsqrt", cost=4),
     *map(_library, ("expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "erfinv", "lgamma")),

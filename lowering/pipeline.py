@@ -2,6 +2,7 @@
 
 from xdsl.passes import ModulePass
 
+from .cutedsl.distribute import Distribute
 from .decompose import Decompose
 from .fuse import Fuse
 from .outline import Outline
@@ -24,9 +25,10 @@ _IN_ORDER: tuple[type[ModulePass], ...] = (
     Schedule,
     WriteInPlace,
     Tile,
+    Distribute,
     PlanMemory,
 )
-_REQUIRED = (Decompose, Fuse, Outline, Schedule, Tile)
+_REQUIRED = (Decompose, Fuse, Outline, Schedule, Tile, Distribute)
 PASSES = {step.name: step for step in _IN_ORDER}
 
 

@@ -2,7 +2,7 @@
 
     manifest.json         the format, the report, how to launch each kernel, and a checksum of each file
     host.py               guards and the launcher
-    kernels/              each kernel's source, and its cubin for each architecture built
+    kernels/              each kernel's source, and its cubin or object file for each architecture built
     program.mlir          the final IR, for the interpreter
     imported.mlir         the program as imported, for inputs whose layout the kernels cannot serve
     weights.safetensors
@@ -97,9 +97,13 @@ def _write_kernel(compiled: Compiled, position: int, folder: Path) -> dict[str, 
     settings = asdict(kernel)
     (folder / f"{stem}.py").write_bytes(settings.pop("source").encode())
     for arch, binaries in compiled.binaries.items():
-        (folder / f"{stem}.sm_{arch}.cubin").write_bytes(binaries[position].cubin)
+        (folder / _binary_name(stem, kernel.backend, arch)).write_bytes(binaries[position].cubin)
     launches = {str(arch): binaries[position].launch_settings() for arch, binaries in compiled.binaries.items()}
     return {"launched_as": launched_as, "stem": stem, "settings": settings, "launches": launches}
+
+
+def _binary_name(stem: str, backend: str, arch: int) -> str:
+    return f"{stem}.sm_{arch}.{'o' if backend == 'cutedsl' else 'cubin'}"
 
 
 def _write_examples(executable: Executable, folder: Path) -> dict[str, Any] | None:
@@ -137,7 +141,8 @@ def load(path: str | PathLike[str]) -> Executable:
         return Level(text(name), str(folder / name))
 
     def binary(record: dict[str, Any], arch: int) -> Binary:
-        return Binary((folder / f"{record['stem']}.sm_{arch}.cubin").read_bytes(), **record["launches"][str(arch)])
+        name = _binary_name(record["stem"], record["settings"]["backend"], arch)
+        return Binary((folder / name).read_bytes(), **record["launches"][str(arch)])
 
     records = contents["kernels"]
     kernels = {item["launched_as"]: Kernel(source=text(f"{item['stem']}.py"), **item["settings"]) for item in records}

@@ -1,4 +1,4 @@
-"""Kernel source to cubin, through the disk cache. None of it needs a GPU, and a cache hit does not import Triton."""
+"""Kernel source to cubin, through the disk cache. None of it needs a GPU, and a cache hit imports no compiler."""
 
 import hashlib
 import json
@@ -15,9 +15,10 @@ from typing import Any
 from ..ir.errors import StepwellError
 from .assembler import check_asms
 from .cache import cache_folder, write_entry
-from .report import Kernel
+from .cutedsl import ENTRY, toolchain
+from .cutedsl.objects import compile_object
+from .report import ALIGNMENT, Kernel
 
-ALIGNMENT = 16  # bytes; what a kernel assumes of its pointers, so that it can use vector loads
 WARP_SIZE = 32
 # LLVM ends the process at an architecture that it does not know.
 ARCHITECTURES = (70, 75, 80, 86, 87, 89, 90, 100, 101, 103, 110, 120, 121)
@@ -28,13 +29,14 @@ _ENTRY_FORMAT = 1
 
 @dataclass(frozen=True)
 class Binary:
-    """A cubin, and what it takes to launch it."""
+    """A cubin, and what it takes to launch it. CuteDSL's lies in an object file, with host code that knows the rest."""
 
     cubin: bytes = field(repr=False)
     entry: str
-    parameters: int  # the kernel's own, then the scratch pointers that Triton appends
-    threads: int
-    shared_bytes: int
+    parameters: int = 0  # the kernel's own, then the scratch pointers that Triton appends
+    threads: int = 0
+    shared_bytes: int = 0
+    toolchain: str | None = None  # that an object file can be loaded with
 
     def launch_settings(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "cubin"}
@@ -63,8 +65,11 @@ def build(kernel: Kernel, arch: int, unaligned: tuple[int, ...] = ()) -> Binary:
     if binary := _read_entry(folder):
         return binary
     check_asms(kernel, arch)
-    write_entry(folder / "kernel.py", kernel.source.encode())  # Triton reads a function's source from its file
-    binary = _compile(kernel, folder / "kernel.py", arch, unaligned)
+    write_entry(folder / "kernel.py", kernel.source.encode())  # both back ends read a function's source from its file
+    if kernel.backend == "cutedsl":
+        binary = Binary(compile_object(kernel, folder / "kernel.py", arch, unaligned), ENTRY, toolchain=toolchain())
+    else:
+        binary = _compile(kernel, folder / "kernel.py", arch, unaligned)
     write_entry(folder / "kernel.cubin", binary.cubin)
     record = {"launch": binary.launch_settings(), "checksum": _checksum(binary)}
     write_entry(folder / "kernel.json", json.dumps(record).encode())
@@ -79,9 +84,13 @@ def triton_version() -> str:
         return import_module("triton").__version__
 
 
+def compiler_of(kernel: Kernel) -> str:
+    return toolchain() if kernel.backend == "cutedsl" else triton_version()
+
+
 def _entry_folder(kernel: Kernel, arch: int, unaligned: tuple[int, ...]) -> Path:
     options = sorted((kernel.options | _FIXED_OPTIONS).items())
-    key = (_ENTRY_FORMAT, kernel.name, kernel.source, kernel.signature, options, arch, unaligned, triton_version())
+    key = (_ENTRY_FORMAT, kernel.name, kernel.source, kernel.signature, options, arch, unaligned, compiler_of(kernel))
     return cache_folder() / "kernels" / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
 
 

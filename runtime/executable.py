@@ -15,9 +15,8 @@ import torch
 from ..ir.errors import LayoutError, StepwellError
 from ..tensor_memory import find_overlap
 from .build import Binary, build_all, check_architecture
-from .driver import cuda_driver
 from .faults import FaultFlags
-from .launch import Launcher
+from .launch import Launch, launcher_for
 from .levels import Level
 from .report import Kernel, Report
 from .weights import Weights
@@ -43,7 +42,7 @@ class _Placement:
 
     kind: str
     interpreted: Level | None
-    launchers: dict[str, Launcher]
+    launchers: dict[str, Launch]
 
 
 def architecture_of(device: torch.device) -> int:
@@ -165,12 +164,12 @@ class Executable:
         self._placements[device] = placement
         return placement
 
-    def _load_kernels(self, device: torch.device) -> dict[str, Launcher]:
+    def _load_kernels(self, device: torch.device) -> dict[str, Launch]:
         arch = architecture_of(device)
         if self.host.FAULTS and self._faults is None:
             self._faults = FaultFlags(self.host.FAULTS)
         return {
-            name: Launcher(cuda_driver(), kernel, binary, device.index, arch)
+            name: launcher_for(kernel, binary, device.index, arch)
             for (name, kernel), binary in zip(self.compiled.kernels.items(), self._binaries_for(arch))
         }
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from ..ir.errors import StepwellError
-from .build import ALIGNMENT
+from .report import ALIGNMENT
 
 # Never freed: a kernel in flight, or in a CUDA graph, may set a flag after its program is gone.
 _pinned: list[torch.Tensor] = []

@@ -2,18 +2,25 @@
 
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import addressof, c_int64, c_void_p, pointer
 
 import torch
 
 from .. import torch_api
 from ..ir.errors import StepwellError
-from .build import ALIGNMENT, Binary, build
-from .driver import Driver
-from .report import Kernel
+from .build import Binary, build
+from .cutedsl.launch import CuteLauncher
+from .driver import Driver, cuda_driver
+from .report import ALIGNMENT, MAX_BLOCKS, Kernel
 
-MAX_BLOCKS = 2**31 - 1
+Launch = Callable[[int, Sequence[torch.Tensor], Sequence[int]], None]  # takes the number of blocks, buffers and sizes
+
+
+def launcher_for(kernel: Kernel, binary: Binary, device_index: int, arch: int) -> Launch:
+    if kernel.backend == "cutedsl":
+        return CuteLauncher(kernel, binary, device_index, arch)
+    return Launcher(cuda_driver(), kernel, binary, device_index, arch)
 
 
 class _Scratch(threading.local):
@@ -27,7 +34,7 @@ class _Scratch(threading.local):
 
 
 class Launcher:
-    """One kernel on one device."""
+    """One Triton kernel on one device."""
 
     def __init__(self, driver: Driver, kernel: Kernel, binary: Binary, device_index: int, arch: int) -> None:
         self._driver, self._kernel, self._device_index, self._arch = driver, kernel, device_index, arch

@@ -5,6 +5,9 @@ from typing import Any
 
 from ..ir.remarks import Remark
 
+ALIGNMENT = 16  # bytes; what a kernel assumes of its pointers, so that it can use vector loads
+MAX_BLOCKS = 2**31 - 1
+
 
 @dataclass(frozen=True)
 class Kernel:

@@ -15,11 +15,10 @@ from typing import Any, Protocol
 import torch
 
 from ..ir.errors import StepwellError
-from .build import Binary, build, triton_version
+from .build import Binary, build, compiler_of
 from .cache import cache_folder, write_entry
-from .driver import cuda_driver
 from .executable import architecture_of
-from .launch import Launcher
+from .launch import launcher_for
 from .report import Kernel
 
 _FLUSH_BYTES = 256 << 20  # several times any L2, and slow enough to write that the CPU stays ahead of the GPU
@@ -73,7 +72,7 @@ class GpuTimer:
         try:
             flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device=self.device)
             buffers = [scratch_for(buffer, self.device) for buffer in trial.buffers]
-            launch = Launcher(cuda_driver(), trial.kernel, binary, self.device.index, self.arch)
+            launch = launcher_for(trial.kernel, binary, self.device.index, self.arch)
 
             def runs(count: int) -> list[float]:
                 events: list[Any] = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
@@ -102,7 +101,7 @@ def scratch_for(buffer: Buffer, device: torch.device) -> torch.Tensor:
 
 def times_entry(trial: Trial, schedules: Sequence[str], card: str) -> Path:
     """Where the times of `schedules` are kept, for the kernel and sizes of `trial`."""
-    key = json.dumps([asdict(trial), schedules, card, triton_version()])
+    key = json.dumps([asdict(trial), schedules, card, compiler_of(trial.kernel)])
     return cache_folder() / "tuning" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
 
 

@@ -4,6 +4,17 @@ import torch
 pytest.register_assert_rewrite("harness")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--backend", default="auto", help="the back end of every test that uses harness.check")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _backend(request):
+    import harness
+
+    harness.DEFAULTS["backend"] = request.config.getoption("--backend")
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():

@@ -20,6 +20,7 @@ from xdsl.passes import ModulePass
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 ENGINES = ["gpu"] if DEVICE.type == "cuda" else ["prim", "kernel"]
+DEFAULTS = {}  # options from pytest's command line
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,9 @@ def check(function, *inputs, kernels=None, fallbacks=(), also=(), dynamic_shapes
         function = function.to(DEVICE)
     program = read_program(function, tuple(on_device(inputs)), dynamic_shapes)
     for engine in ENGINES:
-        compiled = compile_program(program, Options(engine=engine, **options), after_pass=lambda _, ir: verify(ir))
+        compiled = compile_program(
+            program, Options(engine=engine, **DEFAULTS | options), after_pass=lambda _, ir: verify(ir)
+        )
         for case in (inputs, *also):
             _compare(compiled, function, program, case, magnitude)
     assert sorted(compiled.report.fallbacks) == sorted(fallbacks)

@@ -1,0 +1,1 @@
+"""The CuteDSL back end."""

@@ -1,0 +1,12 @@
+"""A kernel as source text for its back end."""
+
+from typing import Any
+
+from ..dialects import kernel
+from .cutedsl import emitter as cutedsl
+from .triton import emitter as triton
+
+
+def emit_kernel(function: kernel.FuncOp) -> dict[str, Any]:
+    """The fields of a `runtime.report.Kernel`."""
+    return (cutedsl if function.backend == "cutedsl" else triton).emit_kernel(function)

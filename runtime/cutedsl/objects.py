@@ -1,0 +1,90 @@
+"""A CuteDSL file to an object file, which holds its cubin and the host code that launches it, and back to a function."""
+
+import inspect
+import re
+import sys
+import tempfile
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib import util
+from pathlib import Path
+from typing import Any
+
+from ...ir.errors import StepwellError
+from ..report import ALIGNMENT, Kernel
+from . import ENTRY, OLDEST_ARCHITECTURE
+
+_COLOURS = re.compile(r"\x1b\[[\d;]*m")
+_lock = threading.Lock()  # CuteDSL traces through global state
+
+
+def compile_object(kernel: Kernel, path: Path, arch: int, unaligned: tuple[int, ...], flags: str = "") -> bytes:
+    """`path` holds the kernel's source, and `unaligned` lists the pointers of which no alignment may be assumed."""
+    if arch < OLDEST_ARCHITECTURE:
+        raise StepwellError(f"{kernel.name} is a CuteDSL kernel, which needs sm_{OLDEST_ARCHITECTURE} or later")
+    options = f"--enable-tvm-ffi --gpu-arch sm_{arch}{'a' * (arch >= 90)} {flags}"
+    if registers := kernel.options.get("registers"):
+        options += f" --ptxas-options=--maxrregcount={registers}"
+    with _lock, tempfile.TemporaryDirectory() as folder:
+        from cutlass import cute
+
+        try:
+            with _imported(path) as module, warnings.catch_warnings():
+                warnings.filterwarnings("ignore", message=".*is deprecated")  # names that older releases need
+                compiled: Any = cute.compile(getattr(module, ENTRY), *_stand_ins(kernel, unaligned), options=options)
+        except StepwellError:
+            raise
+        except Exception as error:
+            reason = " ".join(_COLOURS.sub("", str(error)).split())[:400] or type(error).__name__
+            raise StepwellError(f"CuteDSL cannot build {kernel.name} for sm_{arch}: {reason}", str(path)) from error
+        target = Path(folder) / "kernel.o"
+        compiled.export_to_c(str(target), ENTRY, **_for_any_processor(compiled.export_to_c))
+        return target.read_bytes()
+
+
+@contextmanager
+def _imported(path: Path) -> Iterator[Any]:
+    """CuteDSL reads a function's source through its module."""
+    spec = util.spec_from_file_location("stepwell_kernel", path)
+    assert spec is not None
+    sys.modules[spec.name] = module = util.module_from_spec(spec)
+    try:
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))
+        yield module
+    finally:
+        del sys.modules[spec.name]
+
+
+def _stand_ins(kernel: Kernel, unaligned: tuple[int, ...]) -> list[Any]:
+    """For the number of blocks, each parameter, and the stream."""
+    import cutlass
+    from cutlass.cute import runtime
+
+    def stand_in(position: int, name: str) -> Any:
+        dtype = getattr(cutlass, name.removeprefix("*"))
+        if not name.startswith("*"):
+            return dtype(0)
+        alignment = dtype.width // 8 if position in unaligned else ALIGNMENT
+        return runtime.make_ptr(dtype, 0, cutlass.cute.AddressSpace.gmem, assumed_align=alignment)
+
+    parameters = [stand_in(position, name) for position, name in enumerate(kernel.signature.values())]
+    return [cutlass.Int32(0), *parameters, runtime.make_fake_stream()]
+
+
+def _for_any_processor(export: Callable[..., None]) -> dict[str, str]:
+    """Newer releases would use every instruction that this CPU has, and caches and artifacts move between machines."""
+    return {"host_cpu": "generic"} if "host_cpu" in inspect.signature(export).parameters else {}
+
+
+@cache
+def load_object(code: bytes) -> Callable[..., None]:
+    """The host function, through tvm-ffi. It is never unloaded, since a CUDA graph may outlive its program."""
+    with _lock, tempfile.NamedTemporaryFile(suffix=".o") as file:
+        from cutlass.cute import runtime
+
+        file.write(code)
+        file.flush()
+        return runtime.load_module(file.name, enable_tvm_ffi=True)[ENTRY]
