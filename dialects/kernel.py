@@ -329,6 +329,19 @@ class ExtractOp(_PureOp):
 
 
 @define
+class OpaqueOp(_PureOp):
+    """Its source, which the assembler cannot see through, so what is computed from it is computed anew."""
+
+    name = "kernel.opaque"
+
+    source = operand_def(TileType)
+    result = result_def(TileType)
+
+    def check(self) -> None:
+        require(self.result.type == self.source.type, "the result must have the source's type")
+
+
+@define
 class PublishOp(Op):
     """Puts values in the slot that starts at `offset`, for other blocks to find. The slot must still be zero."""
 
@@ -362,7 +375,7 @@ KERNEL = Dialect(
     "kernel",
     [
         *(FuncOp, ProgramIdOp, RangeOp, BroadcastOp, LoadOp, StoreOp, AtomicOp, PrefetchOp, FlagOp),
-        *(SharedOp, BarrierOp, ReduceOp, ScanOp, SortOp, ExtractOp, PublishOp, LookbackOp),
+        *(SharedOp, BarrierOp, ReduceOp, ScanOp, SortOp, ExtractOp, OpaqueOp, PublishOp, LookbackOp),
     ],
     [BufferType, TileType],
 )

@@ -200,6 +200,11 @@ def _extract(op: kernel.ExtractOp) -> Closure:
 
 
 @_closure.register
+def _opaque(op: kernel.OpaqueOp) -> Closure:
+    return lambda tile: tile
+
+
+@_closure.register
 def _publish(op: kernel.PublishOp) -> Closure:
     return Buffer.publish
 
