@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from os import PathLike
+from types import UnionType
 from typing import Any, Literal
 
 import torch
@@ -30,10 +31,14 @@ from .ir.types import TensorType, sizes_in
 from .lowering.emit import emit_kernel
 from .lowering.fuse import Fuse
 from .lowering.importer import Program, read_program
+from .lowering.importer.program import main_arguments
 from .lowering.launcher import emit_host
 from .lowering.pipeline import PASSES, complete, default_pipeline
 from .lowering.roundings import PinRoundings
+from .lowering.scatter import ChooseScatter, LowerScatter, PartitionScatter
+from .lowering.scatter.choose import STRATEGIES
 from .lowering.tile import Tile
+from .profile_scatters import ScatterSampler
 from .runtime.cutedsl import OLDEST_ARCHITECTURE, cutedsl_version, require_cutedsl
 from .runtime.executable import Compiled, Engine, Executable, architecture_of, usable_device
 from .runtime.levels import Level
@@ -48,6 +53,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "backend": ("auto", "triton", "cutedsl"),
     "engine": ("auto", "gpu", "prim", "kernel"),
     "numerics": ("fused", "eager"),
+    "scatter": ("auto", *STRATEGIES),
     **dict.fromkeys(("autotune", "deterministic", "strict"), (False, True)),
 }
 
@@ -63,6 +69,7 @@ class Options:
     deterministic: bool = False
     numerics: Numerics = "fused"
     strict: bool = False
+    scatter: str = "auto"
     arch: int | None = None
 
     def __post_init__(self) -> None:
@@ -75,13 +82,17 @@ class Options:
         return self.deterministic or torch.are_deterministic_algorithms_enabled()
 
     def passes(self) -> list[ModulePass]:
+        choice = ChooseScatter(self.scatter, self.is_deterministic)
         if self.pipeline is None:
-            return resolve_pipeline(default_pipeline(self.numerics, self.is_deterministic), PASSES)
+            passes = resolve_pipeline(default_pipeline(self.numerics), PASSES)
+            return [choice if isinstance(step, ChooseScatter) else step for step in passes]
         passes, pin = complete(resolve_pipeline(self.pipeline, PASSES)), PinRoundings(everywhere=True)
+        if choice != ChooseScatter():
+            passes = _insert_before(passes, ChooseScatter | PartitionScatter | LowerScatter, choice)
         return _insert_before(passes, Fuse, pin) if self.numerics == "eager" else passes
 
 
-def _insert_before(passes: list[ModulePass], kind: type[ModulePass], new: ModulePass) -> list[ModulePass]:
+def _insert_before(passes: list[ModulePass], kind: type[ModulePass] | UnionType, new: ModulePass) -> list[ModulePass]:
     position = next(at for at, step in enumerate(passes) if isinstance(step, kind))
     return [*passes[:position], new, *passes[position:]]
 
@@ -98,6 +109,7 @@ def compile(
     deterministic: bool = False,
     numerics: Numerics = "fused",
     strict: bool = False,
+    scatter: str = "auto",
 ) -> Executable:
     """Compiles a program to a function that gives the same results, and makes the same changes to its inputs.
 
@@ -112,8 +124,9 @@ def compile(
         deterministic: Whether every op must give the same bits on every run.
         numerics: "fused" keeps f32 between fused 16-bit ops, and "eager" rounds after each.
         strict: Whether an op that has no lowering is an error, rather than left to eager PyTorch.
+        scatter: The strategy for scatters whose writes may meet. "auto" estimates which is fastest.
     """
-    options = Options(backend, engine, pipeline, autotune, deterministic, numerics, strict)
+    options = Options(backend, engine, pipeline, autotune, deterministic, numerics, strict, scatter)
     start = time.perf_counter()
     imported = read_program(program, example_inputs, dynamic_shapes)
     import_seconds = time.perf_counter() - start
@@ -143,8 +156,12 @@ def compile_program(
     device: torch.device | str | None = None,
     after_pass: AfterPass | None = None,
     owns_weights: bool = False,
+    sample: tuple[list[Any], torch.device] | None = None,
 ) -> Executable:
-    """Lowers a copy of the program's module. With `owns_weights`, the weights follow the inputs to any device."""
+    """Lowers a copy of the program's module. With `owns_weights`, the weights follow the inputs to any device.
+
+    `sample` holds arguments of `@main`, and their device, to take in place of the example inputs.
+    """
     passes = options.passes()
     _check_can_compile(program, options)
     if device is not None:
@@ -154,19 +171,20 @@ def compile_program(
     module = program.module.clone()
     _return_sizes_of_outputs(module)
     aten = Level(module.clone()) if _is_as_imported(module) else None
-    target = device or _device_of_examples(program)
+    target = sample[1] if sample else device or _device_of_examples(program)
+    sampler = ScatterSampler(module, sample or _sample_of_examples(program, target))
 
     with collect_remarks(report.remarks):
         _set_target(module, target, options)
         if options.autotune:
             passes = _with_autotuning(passes, options, target)
-        tensor_level = _lower(module, passes, report, after_pass)
+        tensor_level = _lower(module, passes, report, after_pass, sampler)
         report.fallbacks = _fallbacks(module, options.strict)
         with _timed(report, "emit"):
             kernels = _emit_kernels(module)
             host_source = emit_host(module)
     report.kernels = list(kernels.values())
-    return Executable(
+    executable = Executable(
         Compiled(host_source, kernels, Level(module), tensor_level, aten),
         report,
         program.weights,
@@ -176,6 +194,20 @@ def compile_program(
         example_inputs=program.example_inputs,
         rebuild_outputs=program.rebuild_outputs,
     )
+    if sampler.lacked_data:
+        again = dataclasses.replace(program, module=program.module.clone())
+        executable.recompile = lambda *sample: compile_program(again, options, sample=sample)
+    return executable
+
+
+def _sample_of_examples(program: Program, device: torch.device | None) -> tuple[list[Any], torch.device] | None:
+    if program.example_inputs is None:
+        return None
+    arguments = main_arguments(program, program.example_inputs)
+    tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
+    if not tensors or not all(map(torch_api.holds_data, tensors)):
+        return None
+    return arguments, device or tensors[0].device
 
 
 def to_device(program: Program, device: torch.device | str) -> Program:
@@ -276,11 +308,13 @@ def _set_target(module: ModuleOp, device: torch.device | None, options: Options)
     module.body.block.insert_op_before(target, first)
 
 
-def _lower(module: ModuleOp, passes: list[ModulePass], report: Report, after_pass: AfterPass | None) -> Level | None:
+def _lower(
+    module: ModuleOp, passes: list[ModulePass], report: Report, after_pass: AfterPass | None, sampler: ScatterSampler
+) -> Level | None:
     """Runs the passes, and returns the module as it was before `outline`, unless it held built kernels by then."""
     context = make_context()
     cut = next((position for position, step in enumerate(passes) if step.name == "outline"), 0)
-    report.timings |= run_pipeline(module, passes[:cut], context, after_pass)
+    report.timings |= run_pipeline(module, sampler.among(passes[:cut]), context, after_pass)
     tensor_level = None if top_level(module, kernel.FuncOp) else Level(module.clone())
     for name, seconds in run_pipeline(module, passes[cut:], context, after_pass).items():
         report.timings[name] = report.timings.get(name, 0.0) + seconds

@@ -54,10 +54,10 @@ def size_range(value: Any, symbol: Any) -> Any:
     return value.node.shape_env.var_to_range.get(symbol)
 
 
-def size_guards(value: Any) -> list[Any]:
+def size_guards(value: Any, replaced: bool = True) -> list[Any]:
     """The conditions, as sympy expressions, that were assumed in the trace that the `SymInt` `value` belongs to."""
     shape_env = value.node.shape_env
-    return [shape_env.replace(guard.expr) for guard in shape_env.guards]
+    return [shape_env.replace(guard.expr) if replaced else guard.expr for guard in shape_env.guards]
 
 
 def graph_call_specs(graph: torch.fx.Graph) -> tuple[Any, Any] | None:
@@ -108,6 +108,17 @@ def wrap_fake_kernels(wrappers: Mapping[Any, Callable[..., Any]]) -> AbstractCon
     return patch.object(FakeTensorMode, "dispatch", wrapped)
 
 
+def overloads_of(op: Any) -> list[Any]:
+    """The overloads that an op, its packet, its `custom_op` or its `library::name` stands for. None for other things."""
+    if isinstance(op, str):
+        namespace, _, name = op.partition("::")
+        op = getattr(operators_in(namespace), name, None) if name.isidentifier() else None
+    if isinstance(op, torch._ops.OpOverloadPacket):
+        return [getattr(op, name) for name in op.overloads()]
+    op = getattr(op, "_opoverload", op)
+    return [op] if isinstance(op, OpOverload) else []
+
+
 def memory_format_like(tensor: torch.Tensor) -> torch.memory_format:
     """The format that eager gives the result of an op that keeps its input's."""
     return torch._prims_common.suggest_memory_format(tensor)
@@ -123,6 +134,11 @@ def operators_in(namespace: str) -> Any:
     if namespace == "stepwell":
         import_module(".asm_operator", __package__)
     return getattr(torch.ops, namespace, None)
+
+
+def holds_data(tensor: torch.Tensor) -> bool:
+    """False for meta tensors, and for the fake ones that tracing uses."""
+    return not tensor.is_meta and not isinstance(tensor, torch._subclasses.FakeTensor)
 
 
 def current_stream(device_index: int) -> int:

@@ -95,12 +95,19 @@ class GatherOp(IndexedOp):
         require(all(dtype_of(index) in (DType.i32, DType.i64) for index in self.indices), "indices are i32 or i64")
 
 
+ScatterCombine = Literal["set", "add", "mul", "max", "min"]
+ScatterStrategy = Literal["atomics", "partition", "bins", "runs", "local_sort", "sort", "deterministic"]
+
+
 @define
 class ScatterOp(PureOp):
-    """`target`, with `source[d0, d1, ...]` written at `index` wherever `mask` holds. The index is as a gather's.
+    """`target`, with `source[d0, d1, ...]` combined into it at `index` wherever `mask` holds, in any order.
 
-    Of several writes to one place, any may win. Inside a fusion, `order` is as a `materialize`'s, and the target is an
-    argument that the kernel overwrites.
+    The index is as a gather's. With `"set"`, any of several writes to one place may win. `unique` promises that no two
+    writes meet. Neither the `strategy`, nor the `chunk` of a local sort, nor the `profile` of likely indices changes
+    the result by more than the order does.
+
+    Inside a fusion, `order` is as a `materialize`'s, and the target is an argument that the kernel overwrites.
     """
 
     name = "prim.scatter"
@@ -111,10 +118,23 @@ class ScatterOp(PureOp):
     indices = var_operand_def(TensorType)
     result = result_def(TensorType)
     index: list[Size] = setting()
+    combine: ScatterCombine = setting("set")
+    unique: bool = setting(False)
+    strategy: ScatterStrategy | None = setting(None)
+    chunk: int | None = setting(None)
+    profile: dict[str, Any] | None = setting(None)
     order: list[int] | None = setting(None)
+
+    @property
+    def identity(self) -> Number:
+        """The source element that leaves the target as it is. Adding +0.0 would change a -0.0."""
+        dtype = dtype_of(self.result)
+        return dtype.convert({"mul": 1, "max": dtype.lowest, "min": dtype.highest}.get(self.combine, -0.0))
 
     def check(self) -> None:
         shape = shape_of(self.source)
+        require(self.combine == "set" or dtype_of(self.source).bits >= 32, "combines in 32 or 64 bits; cast first")
+        require(self.chunk is None or (self.chunk > 1 and self.chunk.bit_count() == 1), "a chunk is a power of two")
         require(self.result.type == self.target.type, "the result must have the target's type")
         require(dtype_of(self.source) is dtype_of(self.target), "the source must have the target's dtype")
         require(dtype_of(self.mask) is DType.i1, "the mask must be i1")
@@ -141,16 +161,39 @@ class IotaOp(PureOp):
 
 
 class SweepOp(PureOp):
-    """An op that combines the elements of one or more tensors of equal shape along some dimensions."""
+    """An op whose results depend on whole rows of its inputs. The rows run along the `swept` dimensions."""
 
     inputs = var_operand_def(TensorType)
     outputs = var_result_def(TensorType)
-    combine = region_def("single_block")
-    traits = traits_def(Pure(), IsolatedFromAbove())
 
     @property
     def swept(self) -> list[int]:
         raise NotImplementedError
+
+
+@define
+class SortOp(SweepOp):
+    """Each row of integers in rising order. A block sorts it, so its length is a power of two that is known."""
+
+    name = "prim.sort"
+
+    @property
+    def swept(self) -> list[int]:
+        return [len(shape_of(self.inputs[0])) - 1]
+
+    def check(self) -> None:
+        kinds = [(shape_of(value), dtype_of(value)) for value in (*self.inputs, *self.outputs)]
+        require(len(self.inputs) == 1 and kinds == kinds[:1] * 2, "gives one tensor like the one that it takes")
+        (shape, dtype), _ = kinds
+        is_short = bool(shape) and type(shape[-1]) is int and shape[-1] in (2**power for power in range(1, 15))
+        require(dtype in (DType.i32, DType.i64) and is_short, "sorts rows of 2, 4, ... or 16,384 i32 or i64")
+
+
+class CombiningOp(SweepOp):
+    """A sweep that combines the elements of one or more tensors of equal shape by a region."""
+
+    combine = region_def("single_block")
+    traits = traits_def(Pure(), IsolatedFromAbove())
 
     def check_sweep(self, identity: list[Number] | None) -> None:
         dtypes = [dtype_of(value) for value in self.inputs]
@@ -163,7 +206,7 @@ class SweepOp(PureOp):
 
 
 @define
-class ReduceOp(SweepOp):
+class ReduceOp(CombiningOp):
     """Combines all elements along `dims`, in any order, and drops those dimensions."""
 
     name = "prim.reduce"
@@ -182,7 +225,7 @@ class ReduceOp(SweepOp):
 
 
 @define
-class ScanOp(SweepOp):
+class ScanOp(CombiningOp):
     """The running combination along `dim`, from the start, or from the end if `reverse`.
 
     The combine must be associative. It gets the elements in the order of the scan unless it `commutes`, and it needs
@@ -235,13 +278,14 @@ class PrimCallOp(CallOp):
     The operands listed in `updates` are copied first, and the changed copies follow the callee's own results. With
     `through`, the callee is a view of its first operand, and the result is that operand with the view overwritten.
     An `ordered` call is random, reveals a size or has another effect: it keeps its place among its like, and is never
-    dropped.
+    dropped. A call that runs `once` may give the results of an earlier run of the program, whatever its operands are now.
     """
 
     name = "prim.call"
 
     library: bool = setting(False)
     ordered: bool = setting(False)
+    once: bool = setting(False)
     updates: list[int] = setting([])
     through: Any = setting(None)  # (which of the callee's results, the value to write)
 
@@ -308,7 +352,7 @@ class FusionOp(FusedOp):
         require(self.result_types == tuple(op.result.type for op in self.stores), "must yield the results' types")
 
 
-Strategy = Literal["flat", "grid", "block", "cluster", "loop", "split"]
+Strategy = Literal["flat", "grid", "bins", "block", "cluster", "loop", "serial", "split"]
 
 
 @define
@@ -319,9 +363,12 @@ class KernelOp(FusedOp):
 
     - `flat`: no sweep; one axis.
     - `grid`: no sweep; the positions are cut into rows of `width`, for operands that are transposed or broadcast.
+    - `bins`: as `flat` or `grid`, but a few blocks share the positions, and each scatters into `copies` of the target in its
+      shared memory first. It needs CuteDSL.
     - `block`: a whole row fits in the tile.
     - `cluster`: a whole row fits in the tiles of `cluster` blocks, which reduce it together. It needs CuteDSL.
     - `loop`: a block walks along its rows, and may `prefetch` that many tiles ahead.
+    - `serial`: each thread scans rows of its own, one element after another. The rows are cut into groups of `width`.
     - `split`: a scan with a block for each tile, which looks back at the totals of earlier tiles, `window` at a time.
 
     `registers` and `run` are passed on to the `kernel.func`.
@@ -338,6 +385,8 @@ class KernelOp(FusedOp):
     window: int = setting(128)
     prefetch: int = setting(0)
     cluster: Literal[1, 2, 4, 8] = setting(1)
+    blocks: int = setting(1)  # the most that `bins` launches
+    copies: Literal[1, 2, 4, 8, 16, 32] = setting(1)
     registers: int | None = setting(None)
     run: Literal[8, 16] | None = setting(None)
 
@@ -348,14 +397,17 @@ class KernelOp(FusedOp):
         require(self.window > 1, "the window must be at least 2")
         require((self.strategy == "cluster") == (self.cluster > 1), "the cluster strategy, and no other, has a cluster")
         if self.strategy is not None:
-            require((self.strategy in ("flat", "grid")) == (self.length is None), "the strategy does not suit the ops")
-        require((self.strategy == "grid") == (self.width is not None), "the grid strategy, and no other, has a width")
+            is_map = self.strategy in ("flat", "grid", "bins")
+            require(is_map == (self.length is None), "the strategy does not suit the ops")
+        has_width = self.strategy in ("grid", "serial") or (self.strategy == "bins" and self.width is not None)
+        require(has_width == (self.width is not None), "grid and serial need a width, and only bins may have one too")
+        require(self.blocks > 0, "needs at least one block")
 
 
 PRIM = Dialect(
     "prim",
     [
-        *(ViewOp, PadOp, GatherOp, ScatterOp, IotaOp, ReduceOp, ScanOp),
+        *(ViewOp, PadOp, GatherOp, ScatterOp, IotaOp, ReduceOp, ScanOp, SortOp),
         *(MaterializeOp, PrimCallOp, FusionOp, KernelOp, YieldOp),
     ],
     [TensorType, NumberType, LiteralAttr],

@@ -8,11 +8,12 @@ from xdsl.ir import BlockArgument, Operation, SSAValue
 from ..dialects import prim, scalar
 from ..ir.layout import compose, offset_of, unflatten
 from ..ir.ranges import Ranges
-from ..ir.symbolic import Index, Shape, Size, dims, multiply, product, substitute, symbol
+from ..ir.symbolic import Index, Shape, Size, dims, free_symbols, multiply, product, substitute, symbol
 from ..ir.types import TensorType, shape_of, type_of
 
 # A kernel runs over rows, and along each row if it reduces or scans.
 ROW, ALONG = symbol("row"), symbol("along")
+_DEEPEST = 64  # ops behind a value that `varying_dims` looks through
 
 
 def is_fusible(op: object) -> bool:
@@ -72,6 +73,37 @@ def trace_reads(
         elif isinstance(op, Operation):
             pending += [(operand, index) for operand in reversed(read_operands(op))]
     return reads
+
+
+def varying_dims(value: SSAValue) -> frozenset[int]:
+    """The dimensions along which a tensor's elements may differ: all but those that it is broadcast along."""
+    known: dict[SSAValue, frozenset[int]] = {}
+
+    def visit(value: SSAValue, depth: int) -> frozenset[int]:
+        if value in known:
+            return known[value]
+        op, type_ = value.owner, type_of(value)
+        found = {dim for dim, size in enumerate(type_.shape) if size != 1}
+        if isinstance(op, prim.IotaOp):
+            found &= dims_in([op.expression], type_.rank)
+        elif isinstance(op, scalar.ElementwiseOp | prim.IndexedOp) and depth < _DEEPEST:
+            is_indexed = isinstance(op, prim.IndexedOp)
+            seen = {dim for operand in op.operands[is_indexed:] for dim in visit(operand, depth + 1)}
+            if isinstance(op, prim.IndexedOp):
+                read = visit(op.source, depth + 1) if isinstance(op, prim.ViewOp) else range(len(op.index))
+                seen |= dims_in([op.index[dim] for dim in read], type_.rank)
+            found &= seen
+        elif not is_fusible(op):
+            found = {dim for dim in found if type_.strides[dim] != 0}
+        known[value] = frozenset(found)
+        return known[value]
+
+    return visit(value, 0)
+
+
+def dims_in(expressions: Sequence[Size], rank: int) -> set[int]:
+    used = free_symbols(*expressions)
+    return {dim for dim, variable in enumerate(dims(rank)) if variable in used}
 
 
 @dataclass(frozen=True)

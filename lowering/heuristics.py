@@ -2,6 +2,7 @@
 
 from ..ir.ranges import Ranges
 from ..ir.symbolic import Size
+from ..ir.types import TensorType
 
 VECTOR_BYTES = 16  # the widest access that one thread can make
 
@@ -11,6 +12,13 @@ LONGEST_BLOCK_COLUMN = 128
 LONGEST_BLOCK_SCAN = 8192
 COLUMNS_PER_BLOCK = 32
 
+# A warp that scans serially takes a vector of columns for each thread, and is wasted on much fewer.
+SERIAL_COLUMNS = 128
+NARROWEST_SERIAL = 16
+
+SHARED_BYTES = 220 * 1024  # that one block may use on sm_90, less some room for the back end
+BANKS = 32
+
 
 def next_power_of_two(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
@@ -18,6 +26,17 @@ def next_power_of_two(size: int) -> int:
 
 def fits_one_block(ranges: Ranges, length: Size, is_inner: bool) -> bool:
     return ranges.hint(length) <= (LONGEST_BLOCK_ROW if is_inner else LONGEST_BLOCK_COLUMN)
+
+
+def padded(elements: int) -> int:
+    """The room that elements take in shared memory, with a gap after each round of the banks."""
+    return elements + elements // BANKS
+
+
+def bins_held(ranges: Ranges, target: TensorType, copies: int) -> int:
+    """How many elements of a scatter's target a block keeps in shared memory."""
+    room = SHARED_BYTES // (copies * target.dtype.itemsize) * BANKS // (BANKS + 1)
+    return max(int(min(ranges.bounds(target.numel)[1], max(2 * ranges.hint(target.numel), 256), room)), 1)
 
 
 def rows_to_fill(processors: int, is_inner: bool) -> int:

@@ -46,7 +46,8 @@ class Outline(ModulePass):
 
 def _describe(fusion: prim.FusionOp) -> str:
     kinds = {type(op) for op in fusion.block.ops}
-    kind = "scan" if prim.ScanOp in kinds else "reduce" if prim.ReduceOp in kinds else "map"
+    named = (prim.ScatterOp, prim.SortOp, prim.ScanOp, prim.ReduceOp)
+    kind = next((each.name.removeprefix("prim.") for each in named if each in kinds), "map")
     return f"{kind}_{fusion.stores[-1].result.name_hint or 'result'}"
 
 

@@ -8,6 +8,7 @@ from .fuse import Fuse
 from .outline import Outline
 from .plan_memory import PlanMemory
 from .roundings import ElideRoundings, PinRoundings
+from .scatter import ChooseScatter, LowerScatter, PartitionScatter
 from .schedule import Schedule
 from .simplify import Simplify
 from .split_reductions import SplitReductions
@@ -17,6 +18,9 @@ from .write_in_place import WriteInPlace
 _IN_ORDER: tuple[type[ModulePass], ...] = (
     Decompose,
     Simplify,
+    ChooseScatter,
+    PartitionScatter,
+    LowerScatter,
     PinRoundings,
     SplitReductions,
     Fuse,
@@ -28,12 +32,11 @@ _IN_ORDER: tuple[type[ModulePass], ...] = (
     Distribute,
     PlanMemory,
 )
-_REQUIRED = (Decompose, Fuse, Outline, Schedule, Tile, Distribute)
+_REQUIRED = (Decompose, LowerScatter, Fuse, Outline, Schedule, Tile, Distribute)
 PASSES = {step.name: step for step in _IN_ORDER}
 
 
-def default_pipeline(numerics: str = "fused", deterministic: bool = False) -> str:
-    """Every kernel so far gives the same bits on every run, so `deterministic` changes nothing."""
+def default_pipeline(numerics: str = "fused") -> str:
     options = {PinRoundings.name: "{everywhere=true}"} if numerics == "eager" else {}
     return ",".join(name + options.get(name, "") for name in PASSES)
 

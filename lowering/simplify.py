@@ -28,15 +28,15 @@ class Simplify(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         ranges = ranges_of(op)
         for block in compiled_blocks(op):
-            _sweep(block, ranges)
+            simplify_block(block, ranges)
             flipped = [scan for scan in block.ops if isinstance(scan, prim.ScanOp) and _is_read_backwards(scan)]
             for scan in flipped:
                 _reverse(scan)
             if flipped:
-                _sweep(block, ranges)
+                simplify_block(block, ranges)
 
 
-def _sweep(block: Block, ranges: Ranges) -> None:
+def simplify_block(block: Block, ranges: Ranges) -> None:
     seen: dict[Hashable, Operation] = {}
     for op in block.ops:
         if not isinstance(op, scalar.ElementwiseOp | prim.PureOp):

@@ -8,7 +8,7 @@ from xdsl.ir import BlockArgument, Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from ..dialects import host, prim
-from ..dialects.program import kernels_of, main_of, ranges_of
+from ..dialects.program import kernels_of, launches_of, main_of, ranges_of
 from ..ir.builder import erase, replace
 from ..ir.layout import flatten
 from ..ir.op import source_of
@@ -50,6 +50,14 @@ class WriteInPlace(ModulePass):
                 target = write.target
                 erase(write)
                 replace(temporary, target)
+                if kernel.stores[0].source in kernel.block.args and set(launch.buffers) == {target}:
+                    _drop(launch, kernel, op)  # the copy that a scatter was to overwrite
+
+
+def _drop(launch: host.LaunchOp, kernel: prim.KernelOp, module: ModuleOp) -> None:
+    erase(launch)
+    if kernel.sym_name not in launches_of(module):
+        erase(kernel)
 
 
 def _aliases(value: SSAValue) -> list[SSAValue]:

@@ -97,6 +97,8 @@ class Executable:
         self._placements: dict[torch.device, _Placement] = {}
         self._faults: FaultFlags | None = None
         self._has_warned = False
+        # For a program whose best form depends on data that no example showed: compiles it again for a call's arguments.
+        self.recompile: Callable[[list[Any], torch.device], Executable] | None = None
 
     def engine_for(self, device: torch.device | str) -> Engine:
         """The engine that runs a call with tensors on `device`."""
@@ -110,6 +112,8 @@ class Executable:
         if self._faults is not None and self._faults.any_set():
             self.check()
         device, inputs, sizes = host.check_inputs(args, kwargs, self.weights.device or self.device)
+        if self.recompile is not None:
+            return self._first_call(device, inputs, args, kwargs)
         placement = self._placements.get(device) or self._place(device)
         if torch.is_autocast_enabled(placement.kind):  # tracing fixed the dtypes
             with torch.autocast(placement.kind, enabled=False):
@@ -118,6 +122,16 @@ class Executable:
             results = self._run(placement, device, inputs, sizes)
         outputs = host.nest_outputs(device, results, *sizes)
         return outputs if self._rebuild_outputs is None else self._rebuild_outputs(outputs)
+
+    def _first_call(self, device: torch.device, inputs: list[Any], args: Any, kwargs: Any) -> Any:
+        recompile, self.recompile = self.recompile, None
+        is_capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        if recompile is not None and device.type != "meta" and not is_capturing:
+            with torch.autocast(device.type, enabled=False):
+                other = recompile(self.weights.on(device) + inputs, device)
+            self.compiled, self.host = other.compiled, other.host
+            vars(self.report).update(vars(other.report), timings=self.report.timings | other.report.timings)
+        return self(*args, **kwargs)
 
     def _run(self, placement: _Placement, device: torch.device, inputs: list[Any], sizes: tuple[int, ...]) -> list[Any]:
         host = self.host

@@ -143,6 +143,18 @@ def call(source: str | None, callee: str, args: Sequence[Any], kwargs: Mapping[s
         raise _located(error, source) from error.__cause__
 
 
+def call_once(kept: dict[Any, list[Any]], name: str, device: torch.device, *arguments: Any) -> list[Any]:
+    """The results of the first such call on this device."""
+    if (results := kept.get((name, device))) is not None:
+        return results
+    results = call(*arguments)
+    if device.type == "cuda":
+        if torch.cuda.is_current_stream_capturing():  # nothing has been computed yet
+            return results
+        torch.cuda.current_stream(device).synchronize()  # the next call may come on another stream
+    return kept.setdefault((name, device), results)
+
+
 def write_through(source: str | None, *arguments: Any) -> Tensor:
     try:
         return calls.write_through(*arguments)

@@ -8,6 +8,8 @@ import torch
 from ..dialects.program import signature_of
 from ..ir.literals import Ref, map_leaves
 from ..lowering.importer import Program
+from ..lowering.importer.program import input_positions as input_positions
+from ..lowering.importer.program import main_arguments as main_arguments
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # (args, kwargs)
 
@@ -15,25 +17,6 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]  # (args, kwargs)
 def fill(nest: Any, values: Sequence[Any] | dict[int, Any]) -> Any:
     """A nest from a signature, with `values[2]` in place of `#2`."""
     return map_leaves(lambda leaf: values[leaf.position] if isinstance(leaf, Ref) else leaf, nest)
-
-
-def main_arguments(program: Program, call: Call) -> list[Any]:
-    """The weights, then the inputs."""
-    signature = signature_of(program.module)
-    inputs = input_positions(signature.inputs, call)
-    return [program.weights[name] for name in signature.weights] + [inputs[position] for position in sorted(inputs)]
-
-
-def input_positions(nest: Any, given: Any) -> dict[int, Any]:
-    """The inverse of `fill`."""
-    if isinstance(nest, Ref):
-        return {nest.position: given}
-    members = nest.items() if isinstance(nest, dict) else enumerate(nest) if isinstance(nest, list | tuple) else ()
-    found: dict[int, Any] = {}
-    for key, inner in members:
-        by_attribute = isinstance(key, str) and not hasattr(given, "__getitem__")  # a dataclass
-        found |= input_positions(inner, getattr(given, str(key)) if by_attribute else given[key])
-    return found
 
 
 def nest_results(program: Program, results: Sequence[Any]) -> Any:

@@ -179,6 +179,19 @@ class Tensor:
             prim.GatherOp.make([self.value, *wide], [tensor_type(shape, self.dtype)], index=positions)
         )
 
+    def scatter(
+        self, source: "Tensor", index: Sequence[Size], *indices: "Tensor", mask: "Tensor | None" = None, **settings: Any
+    ) -> "Tensor":
+        """This tensor with `source` combined into it at `index`, which is over `d0`, ... of the source and `g0`, ..."""
+        if 0 in source.shape:
+            return self
+        if 0 in self.shape:
+            raise Unsupported("it indexes an empty tensor")
+        wide = [item if item.dtype is DType.i64 else item.to(DType.i32) for item in indices]
+        others = [source.like(True, DType.i1) if mask is None else mask, *wide]
+        operands = [self.value, source.value, *(item.expand(source.shape).value for item in others)]
+        return self.graph.add(prim.ScatterOp.make(operands, [self.value.type], index=list(index), **settings))
+
     @property
     def type(self) -> Any:
         return tensor_type(self.shape, self.dtype)

@@ -140,6 +140,10 @@ class _Planner:
         for scatter in (op for op in ops if isinstance(op, prim.ScatterOp)):
             if scatter.target.owner in ops or any(scatter.result in node.needs for node in members):
                 return "a scatter writes anywhere in its target, so that must be whole before it and after"
+        sweeps = [op for op in ops if isinstance(op, prim.SweepOp)]
+        binned = [op for op in ops if isinstance(op, prim.ScatterOp) and op.strategy == "bins"]
+        if (binned or any(isinstance(op, prim.SortOp) for op in sweeps)) and len(sweeps) + len(binned) > 1:
+            return "a sort, or a scatter into bins, needs a schedule of its own"
         scans = [node for node in members if isinstance(node.op, prim.ScanOp)]
         if len({node.op.reverse for node in scans if isinstance(node.op, prim.ScanOp)}) > 1:
             return "the two scans run in opposite directions"

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects import host, prim, scalar
+from ...dialects.inline_asm import InlineAsmOp
 from ...ir.builder import Builder, erase_unused, replace
 from ...ir.layout import Order, dense_strides, memory_order, offset_of
 from ...ir.ranges import Ranges
@@ -75,7 +76,7 @@ def _give_own_target(op: prim.ScatterOp) -> None:
     is_private = isinstance(target.owner, host.AllocOp | prim.StoreOp) and target.has_one_use()
     if not is_private or target.type != type_:
         target = builder.value(prim.MaterializeOp.make([target], [type_]))
-    replace(op, result := builder.value(prim.ScatterOp.make([target, *op.operands[1:]], [type_], index=op.index)))
+    replace(op, result := builder.value(prim.ScatterOp.make([target, *op.operands[1:]], [type_], **op.settings())))
     if store is not None:
         replace(store, result)
 
@@ -95,6 +96,12 @@ def _settle(store: prim.MaterializeOp) -> None:
 
 def _computes(op: Operation) -> bool:
     return is_fusible(op) and bool(op.operands) and not _is_free(op) and not isinstance(op, prim.StoreOp)
+
+
+def _cost_of(op: Operation) -> int:
+    if isinstance(op, InlineAsmOp):
+        return op.cost
+    return op.SPEC.cost if isinstance(op, scalar.TableOp) else int(bool(op.operands))
 
 
 def _is_free(op: Operation) -> bool:
@@ -119,8 +126,13 @@ def find_nodes(block: Block, ranges: Ranges) -> dict[Operation, Node]:
 
     users: dict[SSAValue, int] = defaultdict(int)  # counted through free ops
     demand: dict[SSAValue, int] = defaultdict(int)  # the most elements that any user computes from the value
+    keys: set[SSAValue] = set()  # a scatter uses its indices several times, but all in one kernel
     for op in reversed(ops):
         result, is_free = op.results[0], _is_free(op)
+        if isinstance(op, prim.ScatterOp):
+            keys.update(op.indices)
+        elif result in keys and not isinstance(op, prim.SweepOp | prim.StoreOp | prim.GatherOp):
+            keys.update(op.operands)
         for operand in set(op.operands):
             users[operand] += users[result] if is_free else 1
             demand[operand] = max(demand[operand], demand[result] if is_free else elements(result))
@@ -128,13 +140,14 @@ def find_nodes(block: Block, ranges: Ranges) -> dict[Operation, Node]:
     nodes: dict[Operation, Node] = {}
     cones: dict[SSAValue, _Cone] = {}
     for op in ops:
-        result, cone = op.results[0], _Cone(op.SPEC.cost if isinstance(op, scalar.TableOp) else int(bool(op.operands)))
+        result, cone = op.results[0], _Cone(_cost_of(op))
         for operand in dict.fromkeys(op.operands):
             inner = cones.get(operand) or _Cone(0, {operand: elements(operand) * dtype_of(operand).itemsize})
             cone.cost += inner.cost
             cone.reads |= inner.reads
         own_bytes = elements(result) * dtype_of(result).itemsize
-        is_repeated = users[result] > 1 and (cone.cost > _CHEAP or sum(cone.reads.values()) > 1.5 * own_bytes)
+        reads_more = sum(cone.reads.values()) > 1.5 * own_bytes and result not in keys
+        is_repeated = users[result] > 1 and (cone.cost > _CHEAP or reads_more)
         is_spread = demand[result] > 2 * elements(result) and cone.cost > _CHEAP
         is_large = cone.cost > _HEAVIEST or len(cone.reads) > _MOST_READS
         # What turns the results of a reduction into the input of the next is best done where those results are.

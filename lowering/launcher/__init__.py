@@ -33,4 +33,5 @@ def emit_host(module: ModuleOp) -> str:
         f"WRITTEN = {written}  # positions among the weights, then the inputs",
         f"FAULTS = {code.literal(body.faults)}  # the message and source line of each flag",
     ]
+    header += ["KEPT = {}  # the results of calls that run once"] * ("call_once" in code.imports)
     return "\n".join([*header, *code.lines, ""])

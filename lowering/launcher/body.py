@@ -111,6 +111,9 @@ class BodyEmitter:
         arguments = [code.literal(part, operands.__getitem__, functions.__getitem__) for part in parts]
         if through:
             code.add(f"{results[0]} = {code.support('write_through', *arguments)}")
+        elif isinstance(op, prim.PrimCallOp) and op.once and own_count:
+            kept = code.support("call_once", "KEPT", string(results[0]), "device", *arguments)
+            code.add(f"{targets(results[:own_count])} = {kept}")
         else:
             code.add((f"{targets(results[:own_count])} = " if own_count else "") + code.support("call", *arguments))
         for variable, type_ in zip(results, op.result_types) if op.is_autocast else ():

@@ -15,7 +15,7 @@ from ...ir.symbolic import SYMBOL_NAME, is_symbolic, to_text
 
 # What generated code may use of `runtime.host_support`.
 SUPPORT = (
-    *("StepwellError", "arranged", "call", "common_device", "conform", "copy_of", "expect_constant"),
+    *("StepwellError", "arranged", "call", "call_once", "common_device", "conform", "copy_of", "expect_constant"),
     *("expect_device", "expect_number", "expect_range", "expect_tensor", "fill", "resolve", "unpack_arguments"),
     *("unpack_mapping", "unpack_sequence", "write_through", "wrong_shape"),
 )
@@ -29,6 +29,7 @@ _RESERVED = {
     "device",
     "kernels",
     "flags",
+    "KEPT",
     "results",
 }
 _TORCH_CONSTANTS = {

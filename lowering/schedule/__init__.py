@@ -13,8 +13,9 @@ from ...ir.builder import Builder, erase
 from ...ir.op import source_of
 from ...ir.remarks import remark
 from ..outline import unused_name
-from .choice import Workload
+from .choice import Choice, Workload
 from .maps import choose_map
+from .scatters import choose_for_scatter
 from .sweeps import choose_sweep
 
 
@@ -31,7 +32,7 @@ class Schedule(ModulePass):
             if kernel.strategy is not None:
                 continue
             work = Workload(kernel, ranges, processors)
-            choices = [choose_map(work)] if kernel.length is None else choose_sweep(work)
+            choices = _choose(work)
             variants = [kernel, *(Builder.before(kernel).add(kernel.clone()) for _ in choices[1:])]
             for variant, choice in zip(variants, choices):
                 if variant is not kernel:
@@ -45,3 +46,9 @@ class Schedule(ModulePass):
                     branch.kernel = variant.sym_name
                     Builder.before(launch).add(host.WhenOp.make([], [], [Block([branch])], condition=choice.when))
                 erase(launch)
+
+
+def _choose(work: Workload) -> list[Choice]:
+    if choice := choose_for_scatter(work):
+        return [choice]
+    return [choose_map(work)] if work.kernel.length is None else choose_sweep(work)

@@ -3,7 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...dialects import prim
+from xdsl.dialects.builtin import ModuleOp
+
+from ...dialects import host, prim
+from ...dialects.program import target_of
 from ...ir.ranges import Ranges
 from ...ir.symbolic import Condition, Size
 from ..accesses import Access, accesses_of
@@ -18,6 +21,12 @@ class Workload:
         self.accesses = accesses_of(kernel, ranges)
         largest = max((access.bytes(ranges) for access in self.accesses), default=0)
         self.main = [access for access in self.accesses if 8 * access.bytes(ranges) >= largest]
+
+    @property
+    def target(self) -> host.TargetOp:
+        module = self.kernel.parent_op()
+        assert isinstance(module, ModuleOp)
+        return target_of(module)
 
     def is_contiguous(self, access: Access, variable: Size, step: int = 1) -> bool:
         return abs(access.step(self.ranges, variable, step)) == 1

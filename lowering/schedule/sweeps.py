@@ -10,6 +10,7 @@ from .. import heuristics
 from ..accesses import ALONG, ROW
 from ..heuristics import COLUMNS_PER_BLOCK, next_power_of_two
 from .choice import Choice, Workload, clamp, warps_for
+from .clusters import choose_cluster
 
 
 def choose_sweep(work: Workload) -> list[Choice]:
@@ -38,6 +39,9 @@ class _Sweep:
         held = next_power_of_two(int(most) if is_nearly_known else self.work.length)
         held = max(held, 2) if held <= longest else min(longest, 4096)
         short = [replace(self._block(held), when=compare("le", length, held))] if least <= held else []
+        if most > held and self.is_inner and (cluster := choose_cluster(self.work)):
+            shorter, held = held, cluster.tile[1] * cluster.extras["cluster"]
+            short.append(replace(cluster, when=compare("gt", length, shorter) & compare("le", length, held)))
         return short + (self._long_rows(compare("gt", length, held)) if most > held else [])
 
     def _long_rows(self, when: Condition) -> list[Choice]:

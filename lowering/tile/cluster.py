@@ -3,16 +3,16 @@
 from ...dialects import kernel, prim
 from ...ir.errors import StepwellError
 from ...ir.op import source_of
-from ...ir.symbolic import Size, multiply
+from ...ir.symbolic import multiply
 from ..heuristics import VECTOR_BYTES
-from .sweep import Sweep
+from .sweep import InBlock
 from .writer import Values, named
 
 
-class Cluster(Sweep):
+class Cluster(InBlock):
     def start(self) -> None:
         op, writer = self.op, self.writer
-        if any(isinstance(inner, prim.ScanOp | prim.ScatterOp) for inner in op.block.ops):
+        if any(isinstance(inner, prim.ScanOp | prim.SortOp | prim.ScatterOp) for inner in op.block.ops):
             raise StepwellError(f"a cluster can only reduce, and @{op.sym_name} does more", source_of(op))
         self.grid = multiply(self.row_blocks, op.cluster)
         row_block, rank = self._split_id(self._program_id(), op.cluster)
@@ -22,9 +22,6 @@ class Cluster(Sweep):
             self._align_tiles()
         self.longest = held if self.vector == 1 else held - VECTOR_BYTES
         self._along = self._position(writer.apply("mul", named(rank, "rank"), self.tile_length))
-
-    def along(self, phase: int) -> Size:
-        return self._along
 
     def reduce(self, op: prim.ReduceOp, inputs: Values, phase: int) -> Values:
         values = self._full(self._or_identity(inputs, op.identity, self._along))

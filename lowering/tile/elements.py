@@ -14,19 +14,21 @@ from ...ir.layout import compose, flatten, offset_of
 from ...ir.op import name_value, source_of
 from ...ir.ranges import Ranges, linear_terms
 from ...ir.symbolic import Index, Shape, Size, gathered, multiply, product, substitute
-from ...ir.types import common_shape, dtype_of, shape_of, tile_type, type_of
+from ...ir.types import common_shape, dtype_of, shape_of, type_of
 from ..accesses import store_index, swept_index
 from ..heuristics import VECTOR_BYTES
+from .bins import Bins
 from .cluster import Cluster
 from .indices import Bound, Indices, variables_in
 from .loop import Loop
+from .serial import Serial
 from .split import Split
 from .strategy import Flat, Grid, Strategy
 from .sweep import InBlock, Sweep
 from .writer import Values, Writer, named
 
-STRATEGIES: dict[str, type[Strategy]] = {"flat": Flat, "grid": Grid}
-STRATEGIES |= {"block": InBlock, "cluster": Cluster, "loop": Loop, "split": Split}
+STRATEGIES: dict[str, type[Strategy]] = {"flat": Flat, "grid": Grid, "bins": Bins}
+STRATEGIES |= {"block": InBlock, "cluster": Cluster, "loop": Loop, "serial": Serial, "split": Split}
 Guard = tuple[Bound, ...]  # from the pads and gathers on the way: the lanes in which a value is needed
 
 
@@ -56,6 +58,7 @@ class _Elements:
         ]
         self.workspace, self.fault_flag = self._buffer(DType.i64, "workspace"), self._buffer(DType.i32, "fault")
         self.fault: Operation | None = None
+        self._bad_indices: dict[Hashable, SSAValue] = {}  # one condition for each stage and shape
         self.strategy = STRATEGIES[op.strategy or ""](op, self.indices, self.workspace)
         self._known: dict[Hashable, Values] = {}
         self.phase = cache(self._phase)
@@ -67,8 +70,15 @@ class _Elements:
         op, strategy = self.op, self.strategy
         self._check_schedule()
         # All loads come before all stores, so that none waits behind one that it might alias.
-        for write in [self._prepare_store(store, buffer) for store, buffer in zip(op.stores, self.outputs)]:
+        writes = [
+            self._prepare_store(store, buffer, phase)
+            for store, buffer in zip(op.stores, self.outputs)
+            for phase in strategy.phases(self.phase(store.result))
+        ]
+        for write in writes:
             write()
+        for condition in self._bad_indices.values():
+            self.writer.add(kernel.FlagOp.make([self.fault_flag, condition]))
         body = strategy.finish()
         optional = {self.workspace: strategy.workspace, self.fault_flag: self.fault}
         for stand_in in (*self.buffers.args, *self.indices.size_arguments.args):
@@ -98,9 +108,9 @@ class _Elements:
             return 0
         return max(map(self.phase, op.operands), default=0) + isinstance(op, prim.ReduceOp)
 
-    def _prepare_store(self, store: prim.StoreOp, buffer: SSAValue) -> Callable[[], object]:
+    def _prepare_store(self, store: prim.StoreOp, buffer: SSAValue, phase: int) -> Callable[[], object]:
         strategy, indices = self.strategy, self.indices
-        along = 0 if type_of(store.source).numel == self.op.rows else strategy.along(self.phase(store.result))
+        along = 0 if type_of(store.source).numel == self.op.rows else strategy.along(phase)
         index = indices.ranges.simplify_all(store_index(self.op, store, strategy.row, along))
         value = self.at(store.source, index, ())
         bounds = indices.relevant(variables_in(strategy.row, along))
@@ -110,6 +120,10 @@ class _Elements:
             bounds = checked or bounds
 
         def write(offset: SSAValue, *mask: SSAValue) -> Values:
+            if isinstance(store, prim.ScatterOp) and store.combine != "set":
+                # Each lane counts, even where all have the same place and value.
+                strategy.combine(store, buffer, self.writer.broadcast(offset, self._lanes_of(along)), value, *mask)
+                return []
             return self.writer.add(kernel.StoreOp.make([buffer, offset, value, *mask]))
 
         def access() -> Values:
@@ -117,6 +131,11 @@ class _Elements:
             return self._access(store.result, index, bounds, write, value)
 
         return access
+
+    def _lanes_of(self, along: Size) -> Shape:
+        """The shape of a tile that has one lane for each of a store's elements."""
+        variables = variables_in(self.strategy.row, along) & self.indices.lanes.keys()
+        return common_shape(shape_of(self.indices.lanes[variable].steps) for variable in variables)
 
     def _access(
         self, tensor: SSAValue, index: Index, bounds: list[Bound], touch: Callable[..., Values], *carried: SSAValue
@@ -193,8 +212,7 @@ class _Elements:
 
     def _load(self, tensor: BlockArgument, index: Index, guard: Guard) -> Values:
         def load(offset: SSAValue, *mask: SSAValue) -> Values:
-            type_ = tile_type(shape_of(offset), dtype_of(tensor))
-            return self.writer.add(kernel.LoadOp.make([self.inputs[tensor], offset, *mask], [type_]))
+            return [self.writer.load(self.inputs[tensor], offset, *mask)]
 
         ranges = self.indices.ranges
         offset = ranges.simplify(offset_of(index, type_of(tensor).strides))
@@ -238,22 +256,36 @@ class _Elements:
             if variables_in(at).isdisjoint(loaded):
                 result.append(indices.ranges.simplify(at))
                 continue
-            position = indices.value(substitute(at, loaded))
+            at = substitute(at, loaded)
+            position = indices.value(at)
+            if indices.ranges.proves_within(at, size):
+                # Whatever a masked lane loaded leads to a place in range, unless there is none.
+                result.append(indices.bind("position", writer.cast(position, indices.dtype_for(size)), size))
+                if is_needed and (isinstance(op, prim.ScatterOp) or not indices.ranges.proves_le(1, size)):
+                    checked.append(indices.given(is_needed, variables_in(result[-1])))
+                continue
             is_valid = writer.apply(
                 "and", writer.apply("ge", position, 0), writer.apply("lt", position, indices.value(size))
             )
-            writer.add(kernel.FlagOp.make([self.fault_flag, if_needed(writer.apply("not", is_valid))]))
+            self._report(if_needed(writer.apply("not", is_valid)))
             self.fault = self.fault or op
             result.append(indices.bind("position", writer.cast(position, indices.dtype_for(size)), size))
             checked.append(indices.given(named(if_needed(is_valid), "valid"), variables_in(result[-1])))
         return tuple(result), checked
 
+    def _report(self, is_bad: SSAValue) -> None:
+        """Flags are raised after all loads, which could not be moved ahead of them."""
+        key = self.writer.stage_of(is_bad), shape_of(is_bad)
+        earlier = self._bad_indices.get(key)
+        self._bad_indices[key] = is_bad if earlier is None else self.writer.apply("or", earlier, is_bad)
+
     def _sweep(self, op: prim.SweepOp, index: Index) -> Values:
         strategy = self.strategy
         assert isinstance(strategy, Sweep)
         # A scan runs in whichever pass asks for it, and a reduction in the first that has its inputs.
-        phase = strategy.phase_of(index[op.dim]) if isinstance(op, prim.ScanOp) else max(map(self.phase, op.operands))
-        others = [at for dim, at in enumerate(index) if isinstance(op, prim.ReduceOp) or dim not in op.swept]
+        is_reduction = isinstance(op, prim.ReduceOp)
+        phase = max(map(self.phase, op.operands)) if is_reduction else strategy.phase_of(index[op.swept[0]])
+        others = [at for dim, at in enumerate(index) if is_reduction or dim not in op.swept]
         length = product(shape_of(op.inputs[0])[dim] for dim in op.swept)
         if phase is None or length != self.op.length or not variables_in(*others) <= variables_in(strategy.row):
             raise StepwellError(f"{op.name} does not run along the rows of @{self.op.sym_name}", source_of(op))
@@ -262,6 +294,8 @@ class _Elements:
         inputs = [self.at(operand, input_index, ()) for operand in op.inputs]
         if isinstance(op, prim.ScanOp):
             return strategy.scan(op, inputs, phase)
+        if isinstance(op, prim.SortOp):
+            return [strategy.sort(op, inputs[0])]
         assert isinstance(op, prim.ReduceOp)
         return strategy.reduce(op, inputs, phase)
 

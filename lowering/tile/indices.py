@@ -143,6 +143,14 @@ class Indices:
 
     def _divide(self, expression: Size, dividend: SSAValue, divisor: SSAValue) -> SSAValue:
         writer, is_mod = self.writer, isinstance(expression, Mod)
+        known = scalar.constant_of(divisor)
+        is_signed = not self.ranges.proves_le(0, plain(expression.args[0]))
+        if is_signed and isinstance(known, int) and known > 0 and known.bit_count() == 1:
+            return (
+                writer.apply("and", dividend, known - 1)
+                if is_mod
+                else writer.apply("shr", dividend, known.bit_length() - 1)
+            )
         result = writer.apply("rem" if is_mod else "quot", dividend, divisor)
         if all(self.ranges.proves_le(0, plain(argument)) for argument in expression.args):
             return result

@@ -15,7 +15,7 @@ from .writer import Values, named
 
 
 @dataclass
-class _Pass:
+class Pass:
     """One loop along the rows, while it is being written."""
 
     stage: int
@@ -31,15 +31,15 @@ class Loop(Sweep):
         self.grid = self.row_blocks
         self._start_rows(self._program_id())
         self._align_tiles()
-        self._stop = self.indices.value(self.covered)
-        self._passes: dict[int, _Pass] = {}
+        self._stop, self._step = self.indices.value(self.covered), self.tile_length
+        self._passes: dict[int, Pass] = {}
 
     def along(self, phase: int) -> Size:
         if phase not in self._passes:
             stage = 2 * phase + 1
             body = self.writer.stages[stage] = Block(arg_types=[self._stop.type])
             walked = self.writer.define(named(body.args[0], "start"), stage)
-            self._passes[phase] = _Pass(stage, body, self._position(walked))
+            self._passes[phase] = Pass(stage, body, self._position(walked))
         return self._passes[phase].along
 
     def phase_of(self, position: Size) -> int | None:
@@ -80,7 +80,7 @@ class Loop(Sweep):
 
     def reduce(self, op: prim.ReduceOp, inputs: Values, phase: int) -> Values:
         writer, values = self.writer, self._or_identity(inputs, op.identity, self.along(phase))
-        shapes = _carried_shapes(op.combine.block, [shape_of(value) for value in values])
+        shapes = carried_shapes(op.combine.block, [shape_of(value) for value in values])
         by_lane = self._carry(phase, op, shapes, lambda carried: writer.combine(op.combine, carried, values))
         return writer.sweep(kernel.ReduceOp, self._full(by_lane), op.combine)
 
@@ -100,7 +100,7 @@ class Loop(Sweep):
 
     def finish(self) -> Block:
         writer, dtype = self.writer, dtype_of(self._stop)
-        bounds = writer.constant(0, dtype), self._stop, writer.constant(self.tile_length, dtype)
+        bounds = writer.constant(0, dtype), self._stop, writer.constant(self._step, dtype)
         body, loops = writer.stages[0], {loop.stage: loop for loop in self._passes.values()}
         for stage, block in sorted(writer.stages.items())[1:]:
             if loop := loops.get(stage):
@@ -113,7 +113,7 @@ class Loop(Sweep):
         return body
 
 
-def _carried_shapes(combine: Block, inputs: list[Shape]) -> list[Shape]:
+def carried_shapes(combine: Block, inputs: list[Shape]) -> list[Shape]:
     """The least shapes that the running values need. A count that is the same in every lane stays one number."""
     carried = inputs
     while True:

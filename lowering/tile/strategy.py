@@ -8,7 +8,7 @@ from ...ir.errors import StepwellError
 from ...ir.op import source_of
 from ...ir.ranges import exact_quotient
 from ...ir.symbolic import Size, ceildiv, multiply
-from ...ir.types import scalar_type
+from ...ir.types import dtype_of, scalar_type, shape_of, tile_type
 from .indices import Indices
 
 
@@ -20,7 +20,9 @@ class Strategy:
     workspace: Size | None = None  # in words
     longest: int | None = None  # of the rows, where a strategy holds them whole
 
-    def __init__(self, op: prim.KernelOp, indices: Indices, workspace: SSAValue) -> None:
+    def __init__(self, op: prim.KernelOp, indices: Indices, workspace: SSAValue, block: SSAValue | None = None) -> None:
+        """`block` stands in for the block's own number, where a block takes several tiles."""
+        self._block = block
         self.op, self.indices, self.writer = op, indices, indices.writer
         self.workspace_buffer = workspace
         self.tile_rows, self.tile_length = op.tile
@@ -33,6 +35,10 @@ class Strategy:
     def start(self) -> None:
         raise NotImplementedError
 
+    def phases(self, first: int) -> range:
+        """The phases in which to store a result that is known from the phase `first` on."""
+        return range(first, first + 1)
+
     def along(self, phase: int) -> Size:
         return 0
 
@@ -43,11 +49,24 @@ class Strategy:
     def prefetch(self, buffer: SSAValue, offset: Size) -> None:
         """Called for each load, so that a strategy that knows what comes next can ask for it early."""
 
+    def combine(self, op: prim.ScatterOp, buffer: SSAValue, offset: SSAValue, value: SSAValue, *mask: SSAValue) -> None:
+        """Does the writes of a scatter that does more than store."""
+        writer, dtype = self.writer, dtype_of(value)
+        if op.unique:
+            combined = writer.apply(op.combine, writer.load(buffer, offset, *mask), value)
+            writer.add(kernel.StoreOp.make([buffer, offset, combined, *mask]))
+        elif kernel.has_atomic(op.combine, dtype):
+            previous = tile_type(shape_of(offset), dtype)
+            writer.add(kernel.AtomicOp.make([buffer, offset, value, *mask], [previous], combine=op.combine))
+        else:
+            message = f"there is no atomic {op.combine} of {dtype}; run the pass 'lower-scatter' before 'fuse'"
+            raise StepwellError(message, source_of(op))
+
     def finish(self) -> Block:
         return self.writer.stages[0]
 
     def _program_id(self) -> SSAValue:
-        return self.writer.value(kernel.ProgramIdOp.make([], [scalar_type(DType.i32)]), "block")
+        return self._block or self.writer.value(kernel.ProgramIdOp.make([], [scalar_type(DType.i32)]), "block")
 
     def _axis(self, name: str, block: SSAValue, shape: tuple[int, ...], extent: Size) -> Size:
         """The variable for the `block`th tile of an axis."""

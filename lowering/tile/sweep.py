@@ -9,7 +9,7 @@ from ...ir.errors import StepwellError
 from ...ir.op import name_value, source_of
 from ...ir.ranges import linear_terms
 from ...ir.symbolic import Size, ceildiv, mod, substitute
-from ...ir.types import common_shape, scalar_type, shape_of
+from ...ir.types import common_shape, dtype_of, scalar_type, shape_of
 from ..accesses import ALONG, ROW, accesses_of
 from ..heuristics import VECTOR_BYTES
 from .indices import variables_in
@@ -123,6 +123,9 @@ class Sweep(Strategy):
     def scan(self, op: prim.ScanOp, inputs: Values, phase: int) -> Values:
         raise NotImplementedError
 
+    def sort(self, op: prim.SortOp, values: SSAValue) -> SSAValue:
+        raise StepwellError("a kernel that sorts needs the block strategy", source_of(op))
+
     def _scan_input(self, op: prim.ScanOp, inputs: Values, along: Size) -> Values:
         # Lanes past the end of the row reach no valid result, but those that a shift puts before its start would.
         return self._full(self._or_identity(inputs, op.identity if self.vector > 1 else None, along))
@@ -180,3 +183,7 @@ class InBlock(Sweep):
 
     def scan(self, op: prim.ScanOp, inputs: Values, phase: int) -> Values:
         return self._scan_tile(op, self._scan_input(op, inputs, self._along), self._along)
+
+    def sort(self, op: prim.SortOp, values: SSAValue) -> SSAValue:
+        (full,) = self._full(self._or_identity([values], [dtype_of(values).highest], self._along))
+        return self.writer.value(kernel.SortOp.make([full], [full.type]))

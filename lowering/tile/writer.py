@@ -65,6 +65,8 @@ class Writer:
             assert isinstance(operands[0], SSAValue)
             values.insert(0, operands[0])
         elif len(values) == 2:
+            if name == "mul" and dtype.is_int and scalar.constant_of(values[0]) == 0 and not shape_of(values[1]):
+                return values[0]
             identity = {"add": 0, "sub": 0, "mul": 1, "quot": 1}.get(name, -1) if dtype.is_int else -1
             if identity >= 0 and scalar.constant_of(values[1]) == identity:
                 return values[0]
@@ -83,6 +85,13 @@ class Writer:
             return value
         known = scalar.constant_of(value)
         return self.value(scalar.cast(value, dtype)) if known is None else self.constant(known, dtype)
+
+    def bitcast(self, value: SSAValue, dtype: DType) -> SSAValue:
+        return value if dtype_of(value) is dtype else self.value(scalar.bitcast(value, dtype))
+
+    def load(self, buffer: SSAValue, offset: SSAValue, *mask: SSAValue) -> SSAValue:
+        type_ = tile_type(shape_of(offset), kernel.element_type(buffer))
+        return self.value(kernel.LoadOp.make([buffer, offset, *mask], [type_]))
 
     def broadcast(self, value: SSAValue, shape: Sequence[int]) -> SSAValue:
         if shape_of(value) == tuple(shape):
@@ -140,14 +149,16 @@ class Writer:
             regions.append(Region(block))
         return self.add(scf.IfOp(condition, [result.type for result in results], *regions))
 
-    def repeat(self, stop: SSAValue, step: int, initial: Values, body: Callable[[SSAValue, Values], Values]) -> Values:
+    def repeat(
+        self, stop: SSAValue, step: int, initial: Values, body: Callable[[SSAValue, Values], Values], stage: int = 0
+    ) -> Values:
         """A loop from 0 to `stop`, in which `body` turns the carried values into the next."""
         block = Block(arg_types=[stop.type, *(value.type for value in initial)])
         with self._inside(block):
             results = body(named(block.args[0], "start"), list(block.args[1:]))
         block.add_op(scf.YieldOp(*results))
         bounds = self.constant(0, dtype_of(stop)), stop, self.constant(step, dtype_of(stop))
-        return self.add(scf.ForOp(*bounds, initial, block))
+        return self.add(scf.ForOp(*bounds, initial, block), stage)
 
 
 def named(value: SSAValue, name: str | None) -> SSAValue:

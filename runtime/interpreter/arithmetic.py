@@ -18,13 +18,20 @@ from ..calls import tree_scan
 from .memory import torch_dtype
 
 _REDUCTIONS: dict[str | None, Callable[[Tensor, int], Tensor]] = {
-    "add": lambda x, dim: x.sum(dim, dtype=x.dtype),
+    "add": lambda x, dim: _keeping_negative_zero(x.sum(dim, dtype=x.dtype), x, dim),
     "mul": lambda x, dim: x.prod(dim, dtype=x.dtype),
     "max": torch.amax,
     "min": torch.amin,
 }
 _BOOL_REDUCTIONS: dict[str | None, Callable[[Tensor, int], Tensor]] = {"or": torch.any, "and": torch.all}
 _SCANS: dict[str | None, Callable[..., Tensor]] = {"add": torch.cumsum, "mul": torch.cumprod}
+
+
+def _keeping_negative_zero(total: Tensor, terms: Tensor, dim: int) -> Tensor:
+    """PyTorch starts a sum at +0.0. A kernel starts at the first term."""
+    if not total.is_floating_point() or total.all():
+        return total
+    return torch.where((total == 0) & terms.signbit().all(dim), -0.0, total)
 
 
 @cache

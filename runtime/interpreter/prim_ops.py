@@ -1,5 +1,6 @@
 """The pure ops on whole tensors. Constants and broadcasts stay strided views, which cost neither memory nor work."""
 
+import torch
 from torch import Tensor
 
 from ...dialects import prim, scalar
@@ -8,7 +9,9 @@ from ...ir.types import TensorType, dtype_of
 from . import indexing
 from .arithmetic import Combine, function_of
 from .frame import Frame, runs
-from .memory import torch_dtype, without_repeats
+from .memory import flat_memory, torch_dtype, without_repeats
+
+_SCATTER_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
 
 
 @runs(scalar.ElementwiseOp)
@@ -44,7 +47,14 @@ def _scatter(
     result = frame.store(op.result, target)
     if mask.any():
         indexing.check_positions(chosen, tuple(target.shape))
-        result[tuple(chosen)] = source[mask] if chosen else source[mask][0]
+        values, memory = source[mask], flat_memory(result)
+        places = sum(map(torch.mul, chosen, result.stride()), torch.zeros_like(values, dtype=torch.int64))
+        if op.unique and len(places.unique()) < len(places):
+            raise StepwellError("two writes of a unique scatter meet")
+        if op.combine == "set":
+            memory[places] = values
+        else:
+            memory.scatter_reduce_(0, places, values, _SCATTER_REDUCTIONS[op.combine])
     return [result]
 
 
@@ -68,6 +78,11 @@ def _reduce(frame: Frame, op: prim.ReduceOp, *inputs: Tensor) -> list[Tensor]:
 @runs(prim.ScanOp)
 def _scan(frame: Frame, op: prim.ScanOp, *inputs: Tensor) -> list[Tensor]:
     return Combine(op.combine.block, inputs[0].device).scan(inputs, op.dim, op.reverse)
+
+
+@runs(prim.SortOp)
+def _sort(frame: Frame, op: prim.SortOp, rows: Tensor) -> list[Tensor]:
+    return [rows.sort(-1).values]
 
 
 @runs(prim.MaterializeOp)

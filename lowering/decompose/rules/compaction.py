@@ -9,25 +9,33 @@ from ....ir.symbolic import Size, dims, gathered, is_symbolic
 from ....ir.types import NumberType, tensor_type
 from ..registry import Call, sizing_rule
 from ..tensors import Tensor, Unsupported, apply, broadcast_shape, replaced, scan
-from .reductions import accumulator, total
+from .reductions import accumulator, count_true
+
+
+def reveal_size(value: Tensor, size: Size) -> None:
+    """Reads a number back to the host, where it becomes `size`."""
+    if not is_symbolic(size) or not size.is_Symbol:
+        raise Unsupported("the size of its result is not a size of its own")
+    settings = {"callee": "aten.item.default", "args": [Ref(0)], "library": True, "ordered": True}
+    value.graph.builder.add(prim.PrimCallOp.make([value.reshape([]).value], [NumberType(size)], **settings))
+
+
+def ranks_in(mask: Tensor) -> Tensor:
+    """For each true element of a vector, how many come before it."""
+    return scan([accumulator(mask, DType.i64, summed=mask.numel)], 0, "add", [0], commutes=True)[0] - 1
 
 
 def compact(values: Tensor, mask: Tensor, count: Size) -> Tensor:
     """The `values` where `mask` holds, in order. Their number is read back to the host, and becomes `count`."""
-    if not is_symbolic(count) or not count.is_Symbol:
-        raise Unsupported("the number of elements that it keeps is not a size of its own")
     builder, flat = values.graph.builder, [mask.numel]
     values, mask = values.expand(mask.shape).reshape(flat), mask.reshape(flat)
-    ones = accumulator(mask, DType.i64, summed=mask.numel)
-    kept = total(ones, [0]).reshape([])
-    settings = {"callee": "aten.item.default", "args": [Ref(0)], "library": True, "ordered": True}
-    builder.add(prim.PrimCallOp.make([kept.value], [NumberType(count)], **settings))
+    reveal_size(count_true(mask, [0]), count)
     if mask.numel == 0:
         return values.graph.full((count,), 0, values.dtype)
-    places = scan([ones], 0, "add", [0], commutes=True)[0] - 1
+    places = ranks_in(mask)
     target = builder.value(host.AllocOp.make([], [tensor_type([count], values.dtype)]))
     operands = [target, values.value, mask.value, places.value]
-    return values.graph.add(prim.ScatterOp.make(operands, [target.type], index=list(gathered(1))))
+    return values.graph.add(prim.ScatterOp.make(operands, [target.type], index=list(gathered(1)), unique=True))
 
 
 def _positions(mask: Tensor, count: Size) -> Tensor:
@@ -35,7 +43,7 @@ def _positions(mask: Tensor, count: Size) -> Tensor:
     return compact(mask.graph.iota((mask.numel,), dims(1)[0]).reshape(mask.shape).to(DType.i64), mask, count)
 
 
-def _coordinates(positions: Tensor, shape: Sequence[Size]) -> list[Tensor]:
+def coordinates_of(positions: Tensor, shape: Sequence[Size]) -> list[Tensor]:
     coordinates = []
     for size in reversed(shape[1:]):
         coordinates.append(apply("rem", positions, size or 1))
@@ -48,7 +56,7 @@ def _nonzero(call: Call, x: Tensor) -> Tensor:
     positions = _positions(x.to(DType.i1), call.shape[0])
     row, column = dims(2)
     result = call.full(0)
-    for dim, coordinate in enumerate(_coordinates(positions, x.shape)[: x.rank]):
+    for dim, coordinate in enumerate(coordinates_of(positions, x.shape)[: x.rank]):
         result = (
             coordinate.view((call.shape[0], 1), [row]).pad([row, column - dim], result)
             if x.rank > 1

@@ -1,0 +1,73 @@
+"""The `choose-scatter` pass."""
+
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from ...dialects import prim
+from ...dialects.program import target_of
+from ...ir.errors import StepwellError
+from ...ir.op import source_of
+from ...ir.remarks import remark
+from .costs import CHUNKS, DEFAULT_BUDGET, Costs, budget_of, can_use_bins
+from .partition import PartitionScatter
+from .writes import Writes, has_constant_keys, scatters_in
+
+STRATEGIES: tuple[str, ...] = get_args(prim.ScatterStrategy)
+_LEAST_GAIN = 1.15  # estimates are rough, and plain atomics depend least on the example being typical
+
+
+@dataclass(frozen=True)
+class ChooseScatter(ModulePass):
+    """Gives each scatter that has no strategy the one that should be fastest, or else the `strategy` asked for."""
+
+    name = "choose-scatter"
+
+    strategy: str = "auto"
+    deterministic: bool = False
+
+    def __post_init__(self) -> None:
+        if self.strategy not in ("auto", *STRATEGIES):
+            raise StepwellError(f"unknown scatter strategy '{self.strategy}'; choose from {', '.join(STRATEGIES)}")
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for writes in scatters_in(op):
+            scatter = writes.op
+            depends_on_order = scatter.combine == "set" or (scatter.combine == "add" and writes.dtype.is_float)
+            if self.strategy == "deterministic" or (self.deterministic and depends_on_order):
+                self._decide(writes, "deterministic", "its result would otherwise depend on the order of its writes")
+            elif scatter.combine == "mul":
+                self._decide(writes, "deterministic", "there is no atomic product")
+            elif scatter.combine != "set" and scatter.strategy is None:
+                self._choose(writes, Costs(writes, target_of(op), has_constant_keys(writes, op)))
+
+    def _choose(self, writes: Writes, costs: Costs) -> None:
+        chunk = writes.op.chunk or min(CHUNKS, key=costs.local_sort)
+        if self.strategy != "auto":
+            return self._decide(writes, self.strategy, f"that was asked for ({costs})", chunk)
+        times = _estimates(costs, chunk)
+        best = min(times, key=lambda name: times[name] * (1 if name == "atomics" else _LEAST_GAIN))
+        listed = ", ".join(f"{name} {time:.0f}" for name, time in sorted(times.items(), key=lambda item: item[1]))
+        return self._decide(writes, best, f"estimated µs are {listed} ({costs})", chunk)
+
+    def _decide(self, writes: Writes, strategy: Any, reason: str, chunk: int | None = None) -> None:
+        writes.op.strategy, writes.op.chunk = strategy, chunk if strategy == "local_sort" else None
+        remark(self.name, f"the strategy is {strategy}: {reason}", source_of(writes.op))
+
+
+def _estimates(costs: Costs, chunk: int) -> dict[str, float]:
+    """The microseconds of each strategy that the target allows."""
+    times = {"atomics": costs.atomics(), "runs": costs.runs()}
+    if costs.count >= PartitionScatter.min_index_size and (partitions := PartitionScatter().best_count(costs)):
+        times["partition"] = costs.partition(partitions)
+    if can_use_bins(costs.target) and costs.fits_in_bins:
+        times["bins"] = costs.bins()
+    budget = budget_of(costs.target, DEFAULT_BUDGET)
+    if costs.local_sort_bytes <= budget:
+        times["local_sort"] = costs.local_sort(chunk)
+    if costs.sort_bytes <= budget:
+        times["sort"] = costs.sort()
+    return times

@@ -1,0 +1,169 @@
+"""How many microseconds each strategy should take. The constants come from `benchmarks/scatter_sweep.py`."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ...dialects import host
+from ...ir.dtypes import DType
+from ...ir.errors import StepwellError
+from ...ir.op import source_of
+from ...ir.symbolic import dims
+from ...ir.types import type_of
+from ..accesses import is_fusible, trace_reads
+from ..heuristics import NARROWEST_SERIAL, SERIAL_COLUMNS, SHARED_BYTES, VECTOR_BYTES, next_power_of_two
+from .writes import Writes
+
+CHUNKS = (256, 1024, 4096, 16384)  # the writes that one block sorts
+DEFAULT_CHUNK = 1024
+DEFAULT_BUDGET = 0.10
+REGION_BYTES = 512  # atomics that fall within so many bytes wait for each other
+ASSUMED_MEMORY = 80 * 2**30  # where there is no GPU to ask
+
+_LAUNCH = 2.5
+_STREAM = 3.5e6  # bytes from memory
+_CACHE_BYTES = 30e6
+_SECTOR = 32  # bytes that the cache reads or combines at once
+_ATOMIC_SECTORS = 55e3  # spread over the whole cache
+_QUEUED_SECTOR = 0.85e-3  # within one region
+_INSTRUCTIONS = 6800  # of whole warps, on each processor
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What matters of a scatter's keys. Each figure is a share of the writes."""
+
+    hottest: float  # that go to the busiest row, among those that run at the same time
+    crowded: float  # likewise, to the busiest `REGION_BYTES` of the target
+    changes: float  # whose key is not that of the write before
+    distinct: list[float]  # that remain if equal keys are combined within each of the `CHUNKS`, and last in all
+
+    @staticmethod
+    def uniform(count: int, rows: int, row_bytes: int) -> "Profile":
+        sizes = [min(size, count) for size in (*CHUNKS, count)]
+        distinct = [-math.expm1(-size / rows) * rows / size for size in sizes]
+        return Profile(1 / rows, min(rows_per_region(row_bytes) / rows, 1), 1 - 1 / rows, distinct)
+
+    @staticmethod
+    def of(writes: Writes) -> "Profile | None":
+        setting = writes.op.profile
+        if setting is None:
+            return None
+        distinct = setting.get("distinct")
+        figures = [
+            *map(setting.get, ("hottest", "crowded", "changes")),
+            *(distinct if isinstance(distinct, list) else []),
+        ]
+        if len(setting) != 4 or len(figures) != len(CHUNKS) + 4 or not all(type(x) in (int, float) for x in figures):
+            message = f"a profile has the shares hottest, crowded and changes, and {len(CHUNKS) + 1} more in distinct"
+            raise StepwellError(message, source_of(writes.op))
+        return Profile(**setting)
+
+    def as_setting(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def rows_per_region(row_bytes: int) -> int:
+    return max(REGION_BYTES // max(row_bytes, 1), 1)
+
+
+def budget_of(target: host.TargetOp, share: float) -> int:
+    return int(share * (target.memory or ASSUMED_MEMORY))
+
+
+def can_use_bins(target: host.TargetOp) -> bool:
+    return target.backend != "triton" and target.capability >= 90
+
+
+def longest_run(writes: Writes, target: host.TargetOp) -> int:
+    """Long runs save atomics, but a block takes a whole one, and there must be blocks for two rounds."""
+    count, width = writes.ranges.hint(writes.count), max(writes.ranges.hint(writes.width), 1)
+    if width < NARROWEST_SERIAL:
+        longest = max(1024 // next_power_of_two(width), 128)
+    else:
+        longest = min(next_power_of_two(int(count * _warps_per_write(width)) // (64 * target.processors)), 128)
+    return max(min(longest, next_power_of_two(count)), 16)
+
+
+def _warps_per_write(width: int) -> float:
+    return min(next_power_of_two(width) / SERIAL_COLUMNS, math.ceil(width / SERIAL_COLUMNS))
+
+
+class Costs:
+    def __init__(self, writes: Writes, target: host.TargetOp, has_constant_keys: bool = False) -> None:
+        hint, op = writes.ranges.hint, writes.op
+        self.target, self.has_constant_keys = target, has_constant_keys
+        self.count, self.width, self.rows = (max(hint(size), 1) for size in (writes.count, writes.width, writes.rows))
+        self.is_measured = op.profile is not None
+        self.run = longest_run(writes, target)
+        self.row_bytes = self.width * writes.dtype.itemsize
+        self.profile = Profile.of(writes) or Profile.uniform(self.count, self.rows, self.row_bytes)
+        self.target_bytes = self.rows * self.row_bytes
+        self.sectors = math.ceil(self.row_bytes / _SECTOR)
+        # Only sums of f32 have vector atomics. Others pass over a row's sectors once for each element of a vector.
+        is_vector = op.combine == "add" and writes.dtype is DType.f32
+        self.passes = 1 if is_vector else math.gcd(self.width, VECTOR_BYTES // writes.dtype.itemsize)
+        roots = [(value, dims(len(writes.shape))) for value in op.operands[1:]]
+        reads = trace_reads(roots, writes.ranges.over(writes.shape), lambda value: not is_fusible(value.owner))
+        types = [type_of(value) for value in dict(reads)]
+        self.read_bytes = sum(min(hint(t.numel), self.count * self.width) * t.dtype.itemsize for t in types)
+        self.local_sort_bytes, self.sort_bytes = 8 * self.count, 40 * self.count
+        self.fits_in_bins = self.target_bytes * 33 // 32 <= SHARED_BYTES
+
+    def __str__(self) -> str:
+        hottest = f"{self.profile.hottest:.1%} {'' if self.is_measured else 'assumed '}in the busiest"
+        return f"{self.count:,} writes of {self.row_bytes:,} bytes to {self.rows:,} rows, {hottest}"
+
+    def atomics(self) -> float:
+        return self._kernel(1, self.profile.crowded)
+
+    def partition(self, copies: int) -> float:
+        filling = 2 * (_LAUNCH + copies * self.target_bytes / _STREAM)
+        crowded = min(self.profile.crowded * max(REGION_BYTES / self.target_bytes, 1) / copies, 1)
+        return self._kernel(1, crowded, copies=copies) + filling
+
+    def runs(self) -> float:
+        kept = min(self.profile.changes + 1 / self.run, 1)
+        return self._kernel(kept, self.profile.crowded * kept, self._scanning)
+
+    def local_sort(self, chunk: int) -> float:
+        distinct = self.profile.distinct[min(range(len(CHUNKS)), key=lambda at: abs(CHUNKS[at] - chunk))]
+        sorting = 4 + max(self.count, chunk * self.target.processors) * math.log2(chunk) ** 2 * 0.14e-6
+        crowded = self.profile.crowded
+        crowded = min(crowded / max(self.profile.hottest * chunk, 1) + crowded / self.run, crowded)
+        return sorting + self._kernel(min(distinct + 1 / self.run, 1), crowded, 1.5 * self._scanning)
+
+    def sort(self) -> float:
+        key_bytes = 1 if self.rows < 255 else 2 if self.rows < 65535 else 4
+        sorting = _LAUNCH + (0 if self.has_constant_keys else 30 + key_bytes * (10 + self.count * 12e-6))
+        scattered = self.count * max(4 * _SECTOR - self.row_bytes, 0)  # what each short read brings along
+        kept = min(self.profile.distinct[-1] + 1 / self.run, 1)
+        return sorting + self._kernel(kept, self.profile.crowded / self.run, 1.5 * self._scanning, scattered)
+
+    def bins(self) -> float:
+        copies = min(max(SHARED_BYTES // self.target_bytes, 1), 32)
+        retries = 1 + self.profile.hottest * 32 / copies
+        combining = self._issuing(self.count * self.width / 32 * 25 * retries)
+        flushing = self.target.processors * min(self.rows * self.sectors, self.count) / _ATOMIC_SECTORS
+        return 2 * _LAUNCH + math.hypot(self.read_bytes / _STREAM, combining) + flushing
+
+    def _issuing(self, instructions: float) -> float:
+        return instructions / (_INSTRUCTIONS * self.target.processors)
+
+    @property
+    def _scanning(self) -> float:
+        if self.width < NARROWEST_SERIAL:
+            return self._issuing(self.count * next_power_of_two(self.width) * 60 / 32)
+        return self._issuing(self.count * _warps_per_write(self.width) * 35)
+
+    def _kernel(self, kept: float, crowded: float, computing: float = 0, more_bytes: int = 0, copies: int = 1) -> float:
+        """A kernel in which the share `kept` of the writes reach the target, and the share `crowded` one region."""
+        sectors = self.count * kept * self.sectors
+        touched = self.profile.distinct[-1] * self.count * self.sectors * _SECTOR * copies
+        misses = 2 * sectors * _SECTOR * max(1 - _CACHE_BYTES / max(touched, 1), 0)
+        streaming = (self.read_bytes + more_bytes + misses) / _STREAM
+        # The threads of a warp that hit one sector share a request.
+        queued = (
+            self.count * crowded * self.passes * max(min(self.row_bytes, REGION_BYTES) / _SECTOR, 0.5) * _QUEUED_SECTOR
+        )
+        return _LAUNCH + math.hypot(streaming, sectors * self.passes / _ATOMIC_SECTORS, queued, computing)

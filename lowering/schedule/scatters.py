@@ -1,0 +1,58 @@
+"""Schedules for the kernels that the scatter strategies give rise to."""
+
+from ...dialects import prim
+from ...ir.ranges import exact_quotient
+from ...ir.symbolic import Size, product
+from ...ir.types import shape_of, type_of
+from ..heuristics import BANKS, NARROWEST_SERIAL, SERIAL_COLUMNS, SHARED_BYTES, bins_held, next_power_of_two, padded
+from ..scatter.writes import columns_of
+from .choice import Choice, Workload, clamp, warps_for
+
+_SERIAL_STEPS = 8  # whose loads are in flight together
+_LONGEST_SERIAL = 1024
+
+
+def choose_for_scatter(work: Workload) -> Choice | None:
+    """None leaves the kernel to the general schedules."""
+    ops = list(work.kernel.block.ops)
+    scatters = [op for op in ops if isinstance(op, prim.ScatterOp)]
+    if any(isinstance(op, prim.SortOp) for op in ops):
+        return Choice("block", (1, work.length), warps_for(work.length, 8), "a block sorts a row")
+    if not scatters:
+        return None
+    if work.kernel.length is not None:
+        return _serial(work, [op for op in ops if isinstance(op, prim.SweepOp)])
+    binned = next((op for op in scatters if op.strategy == "bins"), None)
+    return binned and _bins(work, binned)
+
+
+def _serial(work: Workload, sweeps: list[prim.SweepOp]) -> Choice | None:
+    length, scans = work.kernel.length, [op for op in sweeps if isinstance(op, prim.ScanOp)]
+    is_short = isinstance(length, int) and length <= _LONGEST_SERIAL and length % _SERIAL_STEPS == 0
+    if not is_short or not scans or scans != sweeps or any(op.reverse or not op.identity for op in scans):
+        return None
+    width = product(shape_of(scans[0].inputs[0])[scans[0].dim + 1 :])
+    if work.ranges.hint(width) < NARROWEST_SERIAL or exact_quotient(work.kernel.rows, width) is None:
+        return None
+    tile = SERIAL_COLUMNS, _SERIAL_STEPS
+    return Choice("serial", tile, 1, "a thread combines the runs of its own columns", {"width": width})
+
+
+def _bins(work: Workload, scatter: prim.ScatterOp) -> Choice:
+    target, width = type_of(scatter.result), _row_width(work, scatter)
+    one_copy = padded(bins_held(work.ranges, target, 1)) * target.dtype.itemsize
+    # Copies keep threads from waiting for each other, but two blocks on a processor hide more of memory's latency.
+    copies = clamp(next_power_of_two(SHARED_BYTES // (2 * one_copy) + 1) // 2, 1, BANKS)
+    resident = clamp(SHARED_BYTES // (copies * one_copy), 1, 2)
+    warps = min(32 // resident, warps_for(next_power_of_two(work.rows // work.processors), 4) * 2)
+    elements = 32 * warps * (16 if resident == 1 else 8)
+    columns = 1 if width is None else min(next_power_of_two(work.ranges.hint(width)), elements)
+    extras = {"width": width, "copies": copies, "blocks": resident * work.processors}
+    return Choice("bins", (elements // columns, columns), warps, "its writes meet in shared memory first", extras)
+
+
+def _row_width(work: Workload, scatter: prim.ScatterOp) -> Size | None:
+    """The length of the scatter's rows, where those are worth an axis of the tile."""
+    shape = shape_of(scatter.source)
+    width = product(shape[len(shape) - len(columns_of(scatter)) :])
+    return width if scatter.order is None and work.ranges.hint(width) >= NARROWEST_SERIAL else None
