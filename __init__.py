@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .compiler import compile, import_program, run_passes
     from .ir.errors import StepwellError
+    from .lowering.importer.custom_ops import register_lowering
+    from .lowering.scripting import default_pipeline
     from .ops import associative_scan, inline_asm_elementwise
     from .runtime.artifact import load
 
@@ -13,9 +15,11 @@ __all__ = [
     "StepwellError",
     "associative_scan",
     "compile",
+    "default_pipeline",
     "import_program",
     "inline_asm_elementwise",
     "load",
+    "register_lowering",
     "run_passes",
 ]
 
@@ -25,6 +29,8 @@ _HOMES = dict.fromkeys(__all__, ".compiler") | {
     "associative_scan": ".ops",
     "inline_asm_elementwise": ".ops",
     "load": ".runtime.artifact",
+    "default_pipeline": ".lowering.scripting",
+    "register_lowering": ".lowering.importer.custom_ops",
 }
 
 

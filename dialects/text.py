@@ -2,6 +2,8 @@
 
 import io
 import itertools
+import re
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 
 from xdsl.context import Context
@@ -67,8 +69,11 @@ class _TrackingParser(Parser):
         return f"{self.name}:{line}:{position - self.text.rfind(chr(10), 0, position)}"
 
 
-def parse_module(text: str, name: str = "<text>") -> builtin.ModuleOp:
-    """Parses and verifies IR text. Text without a format version is taken to be of the current one."""
+def parse_module(text: str, name: str = "<text>", locate: bool = False) -> builtin.ModuleOp:
+    """Parses and verifies IR text. Text without a format version is taken to be of the current one.
+
+    With `locate`, text in which no op names its source is itself the source, which remarks and errors point to.
+    """
     text = text.removeprefix("\ufeff").replace("\r\n", "\n")
     if not text.strip():
         raise StepwellError("there is no IR in this file", name)
@@ -84,6 +89,11 @@ def parse_module(text: str, name: str = "<text>") -> builtin.ModuleOp:
     if not isinstance(version, builtin.IntegerAttr) or version.value.data != FORMAT_VERSION:
         raise StepwellError(f"this Stepwell reads IR format {FORMAT_VERSION}, not {version}; upgrade it", name)
     verify(module, lambda op: parser.describe(parser.positions.get(op, 0)))
+    if locate and not any(map(source_of, parser.positions)):
+        line_ends = [match.start() for match in re.finditer("\n", text)]
+        for op, position in parser.positions.items():
+            line = builtin.IntAttr(bisect_left(line_ends, position) + 1)
+            op.location = builtin.FileLineColLoc(builtin.StringAttr(name), line, builtin.IntAttr(0))
     return module
 
 

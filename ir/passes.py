@@ -2,8 +2,12 @@
 
 import dataclasses
 import difflib
+import inspect
+import re
 import time
 from collections.abc import Callable, Iterable, Mapping
+from importlib import metadata
+from typing import TypeGuard
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -12,14 +16,18 @@ from xdsl.utils.arg_spec import ArgSpec, parse_pipeline
 from xdsl.utils.exceptions import ArgSpecParseError
 
 from .errors import StepwellError
+from .literals import format_literal
 
-Pipeline = str | ModulePass | Iterable[str | ModulePass]
+Pipeline = str | ModulePass | Iterable["Pipeline"]
 AfterPass = Callable[[ModulePass, ModuleOp], None]
+ENTRY_POINTS = "stepwell.passes"
 
 
 def resolve_pipeline(pipeline: Pipeline, known: Mapping[str, type[ModulePass]]) -> list[ModulePass]:
     if isinstance(pipeline, ModulePass):
         return [pipeline]
+    if is_pass_class(pipeline):
+        raise StepwellError(f"a pipeline holds passes, not their classes; write {pipeline.__name__}()")
     if not isinstance(pipeline, Iterable):
         raise StepwellError(f"a pipeline is a string of pass names or a list of passes, not {pipeline!r}")
     if not isinstance(pipeline, str):
@@ -31,20 +39,91 @@ def resolve_pipeline(pipeline: Pipeline, known: Mapping[str, type[ModulePass]]) 
     return [_instantiate(spec, known) for spec in specs]
 
 
+def pipeline_text(passes: Iterable[ModulePass]) -> str:
+    """The inverse of `resolve_pipeline`. A pass whose options have no text is only named."""
+
+    def text(step: ModulePass) -> str:
+        try:
+            return str(step.spec())
+        except TypeError:
+            return step.name
+
+    return ",".join(map(text, passes))
+
+
+def is_pass_class(value: object) -> TypeGuard[type[ModulePass]]:
+    is_subclass = isinstance(value, type) and issubclass(value, ModulePass)
+    return is_subclass and not inspect.isabstract(value) and isinstance(getattr(value, "name", None), str)
+
+
+def summary_of(kind: type[ModulePass]) -> str:
+    """The first paragraph of its docstring. `dataclass` makes one up for a class that has none."""
+    text = inspect.cleandoc(vars(kind).get("__doc__") or "")
+    return "" if text.startswith(f"{kind.__name__}(") else " ".join(text.partition("\n\n")[0].split())
+
+
+def options_of(kind: type[ModulePass]) -> list[tuple[str, str, str | None]]:
+    """The name, type and default of each option, as a pipeline spells them."""
+    return [
+        (
+            field.name.replace("_", "-"),
+            annotation_text(field.type),
+            None
+            if field.default is dataclasses.MISSING
+            else format_literal(field.default)
+            if isinstance(field.default, int | float | str | None)
+            else str(field.default),
+        )
+        for field in dataclasses.fields(kind)
+    ]
+
+
+def annotation_text(annotation: object) -> str:
+    text = annotation.__name__ if isinstance(annotation, type) else str(annotation)
+    text = re.sub(r"(?:\w+\.)+(?=[A-Za-z])", "", text).replace("'", '"')
+    text = re.sub(r"Literal\[([^]]*)\]", lambda choices: choices[1].replace(",", " |"), text)
+    return re.sub(r"^Optional\[(.*)\]$", r"\1 | None", text).replace("None", "none")
+
+
+def installed_passes() -> list[str]:
+    """The names of the passes that other packages offer."""
+    return sorted(metadata.entry_points(group=ENTRY_POINTS).names)
+
+
+def find_pass(name: str, known: Mapping[str, type[ModulePass]]) -> type[ModulePass]:
+    """Another package is imported only when its pass is named, so a broken one harms no other pipeline."""
+    if name in known:
+        return known[name]
+    for entry in metadata.entry_points(group=ENTRY_POINTS, name=name):
+        try:
+            found = entry.load()
+        except Exception as error:
+            raise StepwellError(f"cannot load the pass '{name}' from {entry.value}: {error!r}") from error
+        if not is_pass_class(found) or found.name != name:
+            raise StepwellError(f"the entry point {entry.value} must be a ModulePass whose name is '{name}'")
+        return found
+    names = [*known, *installed_passes()]
+    close = difflib.get_close_matches(name, names, n=1)
+    advice = f"did you mean '{close[0]}'?" if close else f"the passes are: {', '.join(names)}"
+    raise StepwellError(f"unknown pass '{name}'; {advice}")
+
+
 def _instantiate(spec: ArgSpec, known: Mapping[str, type[ModulePass]]) -> ModulePass:
-    if spec.name not in known:
-        close = difflib.get_close_matches(spec.name, known, n=1)
-        advice = f"did you mean '{close[0]}'?" if close else f"the passes are: {', '.join(known)}"
-        raise StepwellError(f"unknown pass '{spec.name}'; {advice}")
-    options = {field.name: field.type for field in dataclasses.fields(known[spec.name])}
+    kind = find_pass(spec.name, known)
+    options = [field.name for field in dataclasses.fields(kind)]
     for option in spec.normalize_parameter_names().parameters:
         if option not in options:
             listed = f"its options are: {', '.join(options)}" if options else "it takes none"
             raise StepwellError(f"the pass '{spec.name}' has no option '{option}'; {listed}")
     try:
-        return known[spec.name].from_spec(spec)
+        return kind.from_spec(spec)
     except ValueError as error:
         raise StepwellError(f"bad option in '{spec}': {error}") from error
+
+
+def failed_pass(error: BaseException) -> str | None:
+    """The name of the pass that an exception came out of."""
+    return vars(error).get("failed_pass")
 
 
 def run_pipeline(
@@ -54,7 +133,11 @@ def run_pipeline(
     timings: dict[str, float] = {}
     for step in passes:
         start = time.perf_counter()
-        step.apply(context, module)
+        try:
+            step.apply(context, module)
+        except Exception as error:
+            vars(error).setdefault("failed_pass", step.name)
+            raise
         timings[step.name] = timings.get(step.name, 0.0) + time.perf_counter() - start
         if after_pass:
             after_pass(step, module)

@@ -4,6 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Literal
+
+Kind = Literal["note", "unfused", "fallback"]
 
 
 @dataclass(frozen=True)
@@ -11,6 +14,7 @@ class Remark:
     origin: str  # the name of the pass
     message: str
     source: str | None = None
+    kind: Kind = "note"
 
     def __str__(self) -> str:
         return f"{self.source + ': ' if self.source else ''}[{self.origin}] {self.message}"
@@ -19,9 +23,9 @@ class Remark:
 _collected: ContextVar[list[Remark] | None] = ContextVar("remarks", default=None)
 
 
-def remark(origin: str, message: str, source: str | None = None) -> None:
+def remark(origin: str, message: str, source: str | None = None, kind: Kind = "note") -> None:
     if (collected := _collected.get()) is not None:
-        collected.append(Remark(origin, message, source))
+        collected.append(Remark(origin, message, source, kind))
 
 
 @contextmanager

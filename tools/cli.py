@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from ..ir.errors import StepwellError
 
@@ -25,18 +25,50 @@ def _architecture(text: str) -> int:
     return int(match[1])
 
 
-def _add_compiler_options(command: argparse.ArgumentParser) -> None:
+def _add_edit(group: Any, flag: str, metavar: str, summary: str) -> None:
+    """All edits go into one list, in the order given, each as a method of `Passes` and its arguments."""
+
+    def parse(text: str) -> tuple[str, ...]:
+        parts = text.split("=", 1)
+        if len(parts) != len(metavar.split("=")):
+            raise argparse.ArgumentTypeError(f"write it as {metavar}")
+        return flag.replace("-", "_"), *parts
+
+    group.add_argument(
+        f"--{flag}", dest="edits", action="append", default=[], type=parse, metavar=metavar, help=summary
+    )
+
+
+def _add_pipeline_options(command: argparse.ArgumentParser, default: str) -> Any:
+    group = command.add_argument_group("choosing passes")
+    group.add_argument("-p", "--pipeline", help=f"the passes to run, as 'pass,pass{{option=1}}' (default: {default})")
+    group.add_argument(
+        "--load", action="append", default=[], type=Path, metavar="FILE", help="a .py that defines passes or lowerings"
+    )
+    _add_edit(group, "insert-before", "PASS=PASSES", "run PASSES before PASS")
+    _add_edit(group, "insert-after", "PASS=PASSES", "run PASSES after PASS")
+    _add_edit(group, "replace", "PASS=PASSES", "run PASSES in place of PASS")
+    _add_edit(group, "remove", "PASS", "leave PASS out")
+    return group
+
+
+def _add_compiler_options(command: argparse.ArgumentParser, can_tune: bool = True) -> None:
     command.add_argument("program", metavar="PROGRAM", help=_PROGRAM_HELP)
-    command.add_argument("-p", "--pipeline", help="passes to run instead of the default ones: 'pass,pass{option=1}'")
+    _add_pipeline_options(command, "see 'stepwell opt --list-passes'")
     command.add_argument("--backend", choices=("auto", "triton", "cutedsl"), help="what kernels are written in")
     command.add_argument(
         "--numerics",
         choices=("fused", "eager"),
         help="keep f32 between fused 16-bit ops (default), or round after each",
     )
+    if can_tune:
+        command.add_argument(
+            "--autotune", action="store_true", default=None, help="time a few schedules of each kernel on the GPU"
+        )
     command.add_argument(
-        "--autotune", action="store_true", default=None, help="time a few schedules of each kernel on the GPU"
+        "--deterministic", action="store_true", default=None, help="make every op give the same bits on every run"
     )
+    command.add_argument("--scatter", metavar="STRATEGY", help="the strategy for scatters whose writes may meet")
     command.add_argument("--strict", action="store_true", default=None, help="fail if an op is left to eager PyTorch")
 
 
@@ -79,9 +111,25 @@ def build_parser() -> argparse.ArgumentParser:
 
     opt = add_command("opt", "run passes on a program and print its IR")
     opt.add_argument("program", metavar="PROGRAM", nargs="?", help="a .pt2, a .mlir, file.py:function, or - for stdin")
-    opt.add_argument("-p", "--pipeline", default="", help="'pass,pass{option=1}' (default: no passes)")
+    passes = _add_pipeline_options(opt, "none, or the default pipeline if another flag edits it")
+    _add_edit(passes, "stop-before", "PASS", "print the IR that PASS would get")
+    _add_edit(passes, "stop-after", "PASS", "print the IR that PASS leaves")
     opt.add_argument("--print-ir-after-all", action="store_true", help="print the IR after each pass")
     opt.add_argument("--list-passes", action="store_true", help="list the passes and their options")
+
+    explain = add_command("explain", "say which kernels a program becomes, what does not fuse, and why")
+    _add_compiler_options(explain)
+    _add_input_options(explain)
+    explain.add_argument("--json", action="store_true", help="print JSON instead of tables")
+    explain.add_argument("--html", type=Path, metavar="FILE", help="also write a page that links source, IR and code")
+
+    bisect = add_command("bisect", "find the first pass or kernel that departs from eager, and reduce the program")
+    _add_compiler_options(bisect, can_tune=False)
+    _add_input_options(bisect)
+    bisect.add_argument(
+        "-o", "--output", type=Path, metavar="DIR", default=Path("reduced"), help="for the program (default: reduced)"
+    )
+    bisect.add_argument("--no-reduce", action="store_true", help="only name the fault")
 
     bench = add_command("bench", "check a program, then time it beside eager PyTorch and torch.compile")
     _add_compiler_options(bench)
@@ -94,6 +142,7 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
     try:
+        arguments.passes = import_module(".pipelines", __package__).chosen_passes(arguments)
         status = import_module(f".commands.{arguments.command}", __package__).main(arguments)
         sys.stdout.flush()
         return status

@@ -28,6 +28,12 @@ def choose_inputs(program: Program, file: Path | None, device: torch.device) -> 
     return fill(signature_of(program.module).inputs, values), "random" if file is None else str(file)
 
 
+def random_weights(module: ModuleOp) -> dict[str, Any]:
+    generator, ranges = torch.Generator().manual_seed(1), ranges_of(module)
+    named = zip(signature_of(module).weights, main_of(module).body.block.args)
+    return {name: _random_value(argument, ranges, generator) for name, argument in named}
+
+
 def _input_arguments(module: ModuleOp) -> tuple[BlockArgument, ...]:
     return main_of(module).body.block.args[len(signature_of(module).weights) :]
 

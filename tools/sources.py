@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,19 +11,25 @@ import torch
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import ReturnOp
 
-from ..compiler import Options, compile_program
+from .. import torch_api
+from ..compiler import Options, compile_program, to_device
 from ..dialects.aten import AtenCallOp
 from ..dialects.host import GuardOp
-from ..dialects.program import main_of
+from ..dialects.program import main_of, signature_of
 from ..ir.errors import StepwellError
 from ..lowering.importer import Program, read_module, read_program
+from ..lowering.reproducer import saving_reproducer
 from ..runtime.artifact import load
+from ..runtime.cache import cache_folder
 from ..runtime.executable import Executable
 from .arguments import Call
 from .dump import IMPORT_FILE, start_dump
+from .inputs import choose_inputs, random_weights
+from .pipelines import repeating_flags
 from .python_file import call_builder
 
-_COMPILE_OPTIONS = ("pipeline", "backend", "numerics", "autotune", "strict", "dump_ir")
+_COMPILE_FLAGS = ("pipeline", "backend", "numerics", "autotune", "deterministic", "scatter", "strict", "dump_ir")
+_OPTIONS = ("backend", "numerics", "autotune", "deterministic", "scatter", "strict", "engine", "arch")
 
 
 @dataclass
@@ -69,20 +76,47 @@ def _is_aten(module: ModuleOp) -> bool:
     return all(isinstance(op, AtenCallOp | GuardOp | ReturnOp) for op in main_of(module).body.block.ops)
 
 
+def open_on_device(arguments: Namespace, device: torch.device) -> tuple[Source, Call, str]:
+    """A program that is ready to run, its inputs, and a few words on where they came from."""
+    source = open_program(arguments.program)
+    lacks_weights = bool(signature_of(source.program.module).weights) and not source.program.weights
+    if lacks_weights:
+        source.program.weights = random_weights(source.program.module)
+    # The Python function holds its own weights, so it can only run where it was made.
+    tensors = torch_api.tree_leaves([source.program.weights, source.program.example_inputs])
+    if any(tensor.device != device for tensor in tensors if isinstance(tensor, torch.Tensor)):
+        source.function = None
+    source.program = to_device(source.program, device)
+    call, origin = choose_inputs(source.program, arguments.inputs, device)
+    return source, call, origin + "; the weights are random, for want of a weights.safetensors" * lacks_weights
+
+
+def options_from(arguments: Namespace) -> Options:
+    chosen = {name: value for name in _OPTIONS if (value := getattr(arguments, name, None)) is not None}
+    return Options(pipeline=arguments.passes, **chosen)
+
+
+def refuse_flags(artifact: Source, arguments: Namespace) -> None:
+    given = [name for name in _COMPILE_FLAGS if getattr(arguments, name, None) is not None]
+    for flag in [*given, *(edit[0] for edit in arguments.edits)]:
+        message = f"an artifact is compiled already, so --{flag.replace('_', '-')} does not apply"
+        raise StepwellError(message, str(artifact.path))
+
+
+def reproducing(module: ModuleOp, arguments: Namespace) -> AbstractContextManager[None]:
+    return saving_reproducer(module, repeating_flags(arguments), cache_folder())
+
+
 def compile_source(source: Source, arguments: Namespace, call: Call | None, device: torch.device | None) -> Executable:
     """Compiles with the options of the command line, and dumps the IR if they ask for it."""
-    chosen = {name: value for name in _COMPILE_OPTIONS if (value := getattr(arguments, name, None)) is not None}
-    engine: Any = getattr(arguments, "engine", "auto")
+    options, program = options_from(arguments), source.program
     if saved := source.saved:
-        if chosen:
-            flag = next(iter(chosen)).replace("_", "-")
-            raise StepwellError(f"an artifact is compiled already, so --{flag} does not apply", str(source.path))
-        weights = source.program.weights
-        return Executable(saved.compiled, saved.report, weights, engine=engine, device=device, example_inputs=call)
-    folder = chosen.pop("dump_ir", None)
+        refuse_flags(source, arguments)
+        settings = {"engine": options.engine, "device": device, "example_inputs": call}
+        return Executable(saved.compiled, saved.report, program.weights, **settings)
+    folder = getattr(arguments, "dump_ir", None)
     if folder and source.path.suffix == ".mlir" and folder.resolve() == source.path.resolve().parent:
         raise StepwellError("this dump would overwrite the one that the program is part of", str(folder))
-    options = Options(engine=engine, arch=getattr(arguments, "arch", None), **chosen)
-    options.passes()  # a mistyped pipeline must not cost the earlier dump
-    after_pass = start_dump(folder, source.program, call) if folder else None
-    return compile_program(source.program, options, device=device, after_pass=after_pass)
+    after_pass = start_dump(folder, program, call) if folder else None
+    with reproducing(program.module, arguments):
+        return compile_program(program, options, device=device, after_pass=after_pass)

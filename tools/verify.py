@@ -1,5 +1,6 @@
 """Checks one run of a compiled program against eager PyTorch and an f64 reference, both run from the `aten` level."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,10 +19,38 @@ from ..runtime.interpreter import interpret
 from .arguments import Call, copy_arguments, fill, main_arguments, nest_results
 from .numerics import compare, find_problem
 
-__all__ = ["compare", "verify"]
+__all__ = ["Expected", "compare", "verify"]
 
 SEED = 0
 _SUMS = ("aten.cumsum.default", "aten.sum.default", "aten.sum.dim_IntList", "aten.mean.default", "aten.mean.dim")
+
+
+class Expected:
+    """What eager PyTorch and the f64 reference make of `source`, an `aten` program. Eager runs on `arguments` themselves."""
+
+    def __init__(self, source: Program, arguments: Sequence[Any], device: torch.device) -> None:
+        self.source, self.signature = source, signature_of(source.module)
+        self.eager_arguments, self.wide_arguments = arguments, copy_arguments(arguments, widen=True)
+        extended, summed = _also_returning_magnitudes(source.module)
+        torch.manual_seed(SEED)
+        self.eager = interpret(source.module, self.eager_arguments, device)
+        torch.manual_seed(SEED)
+        wide = interpret(extended, self.wide_arguments, device, widen=True)
+        count, outputs = len(self.eager), list(leaves(self.signature.outputs))
+        sums = dict(zip(summed, wide[count:]))
+        self.reference = fill(outputs, wide[:count])
+        self.magnitudes = [sums.get(leaf.position) if isinstance(leaf, Ref) else None for leaf in outputs]
+
+    def problems(self, result: Any, arguments: Sequence[Any]) -> list[str]:
+        """What is wrong with the result of a call, and with the arguments that it has left."""
+        problems = compare(result, nest_results(self.source, self.eager), self.reference, self.magnitudes)
+        names = [f"the weight '{name}'" for name in self.signature.weights]
+        names += [f"input {position}" for position in range(len(arguments) - len(names))]
+        for name, ours, theirs, exact in zip(names, arguments, self.eager_arguments, self.wide_arguments):
+            if isinstance(ours, torch.Tensor) and not torch.equal(ours, theirs):
+                problem = find_problem(ours, theirs, exact)
+                problems += [f"{name} after the call: {problem}"] if problem else []
+        return problems
 
 
 def verify(executable: Executable, source: Program, call: Call, device: torch.device) -> tuple[Any, list[str]]:
@@ -30,28 +59,12 @@ def verify(executable: Executable, source: Program, call: Call, device: torch.de
     `source` is the same program at the `aten` level, and holds the weights that the executable works on.
     """
     arguments = main_arguments(source, call)
-    eager_arguments, wide_arguments = copy_arguments(arguments), copy_arguments(arguments, widen=True)
-    extended, summed = _also_returning_magnitudes(source.module)
+    before = copy_arguments(arguments)
     with torch.no_grad():
         torch.manual_seed(SEED)
-        result = executable(*call[0], **call[1])
+        result = executable(*call[0], **call[1])  # first, since it says best what is wrong with an input
         executable.check()
-        torch.manual_seed(SEED)
-        eager = interpret(source.module, eager_arguments, device)
-        torch.manual_seed(SEED)
-        wide = interpret(extended, wide_arguments, device, widen=True)
-
-    reference, sums = wide[: len(eager)], dict(zip(summed, wide[len(eager) :]))
-    outputs = list(leaves(signature_of(source.module).outputs))
-    magnitudes = [sums.get(leaf.position) if isinstance(leaf, Ref) else None for leaf in outputs]
-    problems = compare(result, nest_results(source, eager), fill(outputs, reference), magnitudes)
-    names = [f"the weight '{name}'" for name in signature_of(source.module).weights]
-    names += [f"input {position}" for position in range(len(arguments) - len(names))]
-    for name, ours, theirs, exact in zip(names, arguments, eager_arguments, wide_arguments):
-        if isinstance(ours, torch.Tensor) and not torch.equal(ours, theirs):
-            problem = find_problem(ours, theirs, exact)
-            problems += [f"{name} after the call: {problem}"] if problem else []
-    return result, problems
+    return result, Expected(source, before, device).problems(result, arguments)
 
 
 def _also_returning_magnitudes(module: ModuleOp) -> tuple[ModuleOp, list[int]]:

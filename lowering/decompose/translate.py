@@ -18,6 +18,7 @@ from ...ir.types import TensorType, sizes_in
 from .aliases import Alias, suits_kernels
 from .apply import apply_rule, apply_view_rule
 from .autocast import narrow_autocast_regions
+from .custom_ops import inline_lowerings
 from .eager import EagerCall
 from .reshapes import note_possible_sharing
 from .results import finish
@@ -28,6 +29,7 @@ from .tensors import Unsupported
 
 def translate_block(block: Block, ranges: Ranges) -> bool:
     """Makes `block` functional. Returns whether what it computes depends on the strides of its arguments."""
+    inline_lowerings(block)
     scope = _sweep(block, ranges, set())
     erase_unused(block)
     return scope.depends_on_layout
@@ -87,7 +89,7 @@ def _lower(scope: Scope, op: AtenCallOp, schema: Schema) -> Sequence[Entry]:
     except Unsupported as refusal:
         call = EagerCall(scope, op, schema)
         if not call.is_library:
-            remark("decompose", f"{op.callee} runs eagerly: {refusal}", source_of(op))
+            remark("decompose", f"{op.callee} runs eagerly: {refusal}", source_of(op), kind="fallback")
         return call.run()
     except (IndexError, TypeError) as error:  # tracing has checked the arguments, but they can be edited since
         message = f"{op.callee} cannot be compiled with these arguments and result types: {error!r}"

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 from xdsl.dialects.builtin import UnitAttr
-from xdsl.ir import Attribute, Block, SSAValue
+from xdsl.ir import Attribute, Block, Region, SSAValue
+from xdsl.rewriter import Rewriter
 
 from ... import torch_api
 from ...dialects import host, prim
@@ -17,9 +18,10 @@ from ...ir.errors import StepwellError
 from ...ir.literals import PROGRAM_DEVICE, Named, Ref, leaves, map_leaves
 from ...ir.op import name_value
 from ...ir.symbolic import compare
-from ...ir.types import NumberType, tensor_type, type_of
+from ...ir.types import NumberType, sizes_in, tensor_type, type_of
 from .arguments import GETITEM, callee_name, element_type, literal
 from .assumptions import assumed_by
+from .custom_ops import LOWERINGS, trace_lowering
 from .locations import location_of
 from .sizes import Sizes, expression_of, is_size
 
@@ -37,6 +39,7 @@ class GraphImporter:
         self.device = device
         self.values: dict[Node, Any] = {}
         self._revealed: dict[SSAValue, set[int]] = {}  # for results of data-dependent shape: the dimensions that bind
+        self._lowering: set[Any] = set()  # the ops whose lowerings this block is part of, and may itself call
 
     def type_for(self, example: Any) -> Attribute:
         """The type of a value that tracing saw as `example`. It binds the symbols that it is the first to show."""
@@ -206,11 +209,38 @@ class GraphImporter:
             return expected
         fresh = [self._unknown_dimensions(leaf) for leaf in examples] if _has_dynamic_shape(node) else []
         results = self.call(callee, args, kwargs, [self.type_for(leaf) for leaf in examples])
+        if node.target in LOWERINGS and node.target not in self._lowering:
+            self._add_lowering(node, self.builder.block.last_op)
         self._revealed.update(zip(results, fresh))
         for result in results:
             name_value(result, node.name)
         remaining = iter(results)
         return map_leaves(lambda leaf: None if leaf is None else _as_operand(next(remaining)), example)
+
+    def _add_lowering(self, node: Node, op: Any) -> None:
+        examples = [source.meta.get("val") for source in node.all_input_nodes]
+        sizes = (size for each in examples for size in getattr(each, "shape", [each]) if isinstance(size, torch.SymInt))
+        size = next(sizes, None)
+        assumed_before = 0 if size is None else len(torch_api.size_guards(size))
+        if (graph := trace_lowering(node)) is None:
+            return
+        inner = GraphImporter(Block(arg_types=op.operand_types), self.sizes, self.device)
+        inner.builder.location, inner._lowering = self.builder.location, {*self._lowering, node.target}
+        for assumed in [] if size is None else torch_api.size_guards(size, replaced=False)[assumed_before:]:
+            if (condition := self.sizes.condition(assumed)) is None:
+                raise StepwellError(f"the lowering of {op.callee} assumes {assumed}, which cannot be checked")
+            inner.guard(condition, f"the lowering of {op.callee} was traced for sizes that these do not match")
+        arguments = dict(zip(op.operands, inner.builder.block.args))
+        given = [self.values[source] for source in node.all_input_nodes]
+        with self.sizes.scope():
+            returned = inner._inline(graph, [arguments.get(value, value) for value in given])
+            yielded = inner.builder.add(prim.YieldOp.make([inner._as_value(leaf) for leaf in returned]))
+        for value, result in zip(yielded.operands, op.results):
+            if sizes_in(value.type) != sizes_in(result.type):
+                raise StepwellError(f"the lowering of {op.callee} gives a size that depends on data")
+            name_value(Rewriter.replace_value_with_new_type(value, result.type), node.name)
+        op.add_region(Region(inner.builder.block))
+        op.lowering = True
 
     def _unknown_dimensions(self, example: Any) -> set[int]:
         return {dim for dim, size in enumerate(getattr(example, "shape", ())) if self.sizes.known(size) is None}

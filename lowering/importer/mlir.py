@@ -13,7 +13,7 @@ from ...ir.types import NumberType
 from .program import Inputs, Program
 
 
-def read_module(path: str | Path) -> ModuleOp:
+def read_module(path: str | Path, locate: bool = False) -> ModuleOp:
     try:
         text = Path(path).read_bytes().decode("utf-8-sig")
     except FileNotFoundError:
@@ -23,11 +23,11 @@ def read_module(path: str | Path) -> ModuleOp:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise StepwellError("this is not UTF-8 text, as IR must be", f"{path}:{line}") from None
-    return parse_module(text, str(path))
+    return parse_module(text, str(path), locate)
 
 
 def read_dump(path: Path) -> Program:
-    program = Program(read_module(path))
+    program = Program(read_module(path, locate=True))
     names = signature_of(program.module).weights
     if names and (file := path.with_name("weights.safetensors")).exists():
         stored = _read_tensors(file)

@@ -1,6 +1,6 @@
 """Runs a module at any level, with one registered function for each op. This is what the IR means."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -28,14 +28,17 @@ def interpret(
     *,
     block_order_seed: int | None = None,
     widen: bool = False,
+    kernels: Mapping[str, Any] | None = None,
 ) -> list[Any]:
     """The results of `@main`.
 
     With `block_order_seed`, the blocks of each `kernel.func` start and interleave in a random order. With `widen`, an
     `aten` program gives its f64 reference. Arguments may then be widened already, to see mutations in full precision.
+    `kernels` run in place of the module's own: each is another kernel's op, or a launcher for a GPU.
     """
     block = main_of(module).body.block
     frame = Frame(Machine(module, torch.device(device), block_order_seed), {})
+    frame.machine.kernels.update(kernels or {})
     _check_arguments(frame, block, arguments, widen)
     with torch.no_grad():
         if widen:

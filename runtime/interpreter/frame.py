@@ -56,7 +56,7 @@ class Machine:
     def __init__(self, module: ModuleOp, device: torch.device, block_order_seed: int | None) -> None:
         self.device = device
         self.is_retargeted = device.type != signature_of(module).device
-        self.kernels = kernels_of(module)
+        self.kernels: dict[str, Any] = dict(kernels_of(module))
         self.block_order = None if block_order_seed is None else random.Random(block_order_seed)
         self.widener: Widener | None = None
         self.last_uses = cache(_last_uses)

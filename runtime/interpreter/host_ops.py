@@ -66,12 +66,18 @@ def _when(frame: Frame, op: host.WhenOp) -> None:
 def _launch(frame: Frame, op: host.LaunchOp, *buffers: Tensor) -> None:
     kernel = frame.machine.kernels[op.kernel]
     if isinstance(kernel, prim.KernelOp):
-        inputs = len(buffers) - op.outputs
+        inputs = len(kernel.block.args)
         for output, result in zip(buffers[inputs:], frame.run_isolated(kernel.block, buffers[:inputs])):
             fill(output, result)
         return
     tensors = list(map(frame.in_memory, op.buffers, buffers))
-    launch(kernel, tensors, frame.sizes_of(op.sizes), frame.evaluate(op.grid), frame.machine.block_order)
+    sizes, blocks = frame.sizes_of(op.sizes), frame.evaluate(op.grid)
+    if callable(kernel):
+        is_flag = [isinstance(value.owner, host.FaultFlagOp) for value in op.buffers]
+        tensors = [tensor.to(frame.machine.device) if flag else tensor for tensor, flag in zip(tensors, is_flag)]
+        kernel(blocks, tensors, sizes)
+    else:
+        launch(kernel, tensors, sizes, blocks, frame.machine.block_order)
     for value, tensor in zip(op.buffers, tensors):
         if isinstance(value.owner, host.FaultFlagOp) and tensor.item():
             raise StepwellError(value.owner.message, source_of(value.owner))

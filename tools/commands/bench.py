@@ -5,33 +5,25 @@ from argparse import Namespace
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from ... import torch_api
-from ...compiler import to_device
 from ...lowering.importer import Program
 from ...runtime.interpreter import interpret
 from ..arguments import Call, main_arguments
 from ..devices import choose_device
 from ..errors import first_line
-from ..inputs import choose_inputs
 from ..measure import USUAL_PEERS, measure, time_peers
 from ..results import Result, format_header, format_row, write_json
-from ..sources import aten_program, compile_source, open_program
+from ..sources import aten_program, compile_source, open_on_device
 from ..timing import describe_machine
 
 
 def main(arguments: Namespace) -> int:
     device = choose_device(arguments.device)
-    source = open_program(arguments.program)
-    # The Python function holds its own weights, so it can only run where it was made.
-    tensors = torch_api.tree_leaves([source.program.weights, source.program.example_inputs])
-    is_in_place = all(tensor.device == device for tensor in tensors if isinstance(tensor, torch.Tensor))
-    source.program = to_device(source.program, device)
-    call, _ = choose_inputs(source.program, arguments.inputs, device)
+    source, call, _ = open_on_device(arguments, device)
     eager = aten_program(source)
 
     result = measure(source.path.name, compile_source(source, arguments, call, device), eager, call, device)
     if not arguments.no_peers and not result.problems:
-        if source.function is not None and is_in_place:
+        if source.function is not None:
             time_peers(result, source.function, call, device, USUAL_PEERS)
         else:
             _time_traced_peers(result, eager, call, device)

@@ -1,8 +1,7 @@
 """`stepwell opt`: runs passes and prints the IR. On IR text it imports torch only if a pass does."""
 
-import dataclasses
-import inspect
 import sys
+import textwrap
 from argparse import Namespace
 
 from xdsl.dialects.builtin import ModuleOp
@@ -10,18 +9,19 @@ from xdsl.passes import ModulePass
 
 from ...dialects.text import make_context, parse_module, print_module, verify
 from ...ir.errors import StepwellError
-from ...ir.passes import resolve_pipeline, run_pipeline
+from ...ir.passes import find_pass, installed_passes, options_of, run_pipeline, summary_of
 from ...lowering.importer import read_module
-from ...lowering.pipeline import DEFAULT_PIPELINE, PASSES
+from ...lowering.pipeline import DEFAULT_PIPELINE
+from ..pipelines import known_passes
 
 
 def main(arguments: Namespace) -> int:
     if arguments.list_passes:
-        print(*map(_describe, PASSES.values()), f"\nThe default pipeline: {DEFAULT_PIPELINE}", sep="\n")
+        _list_passes(known_passes(arguments.load))
         return 0
     if arguments.program is None:
         raise StepwellError("name a PROGRAM, or - to read IR from standard input")
-    passes = resolve_pipeline(arguments.pipeline, PASSES)
+    passes = list(arguments.passes or ())
     module = _read(arguments.program)
 
     def after_pass(step: ModulePass, module: ModuleOp) -> None:
@@ -51,10 +51,18 @@ def _read(name: str) -> ModuleOp:
     return open_program(name).program.module
 
 
-def _describe(step: type[ModulePass]) -> str:
-    options = [
-        field.name if field.default is dataclasses.MISSING else f"{field.name}={str(field.default).lower()}"
-        for field in dataclasses.fields(step)
-    ]
-    summary = (inspect.getdoc(step) or "").partition("\n")[0]
-    return f"{step.name}{'{' + ' '.join(options) + '}' if options else ''}\n    {summary}"
+def _list_passes(known: dict[str, type[ModulePass]]) -> None:
+    for name in dict.fromkeys([*known, *installed_passes()]):
+        try:
+            kind = find_pass(name, known)
+        except StepwellError as error:
+            print(f"{name}\n{_indented(str(error))}")
+            continue
+        print(f"{name}\n{_indented(summary_of(kind))}")
+        for option, type_, default in options_of(kind):
+            print(f"      {option}: {type_}" + ("" if default is None else f" = {default}"))
+    print(f"\nThe default pipeline:\n{_indented(DEFAULT_PIPELINE.replace(',', ', '))}")
+
+
+def _indented(text: str) -> str:
+    return textwrap.fill(text, 100, initial_indent="    ", subsequent_indent="    ", break_on_hyphens=False)

@@ -6,12 +6,10 @@ from typing import Any
 import torch
 
 from ... import torch_api
-from ...compiler import to_device
 from ...tensor_files import save_tensors
 from ..devices import architecture_for, choose_device
 from ..dump import as_tensor
-from ..inputs import choose_inputs
-from ..sources import aten_program, compile_source, open_program
+from ..sources import aten_program, compile_source, open_on_device
 from ..summary import show, show_report
 from ..verify import SEED, verify
 
@@ -20,9 +18,7 @@ _SHOWN_OUTPUTS, _SHOWN_ELEMENTS = 8, 4
 
 def main(arguments: Namespace) -> int:
     device = choose_device(arguments.device)
-    source = open_program(arguments.program)
-    source.program = to_device(source.program, device)
-    call, origin = choose_inputs(source.program, arguments.inputs, device)
+    source, call, origin = open_on_device(arguments, device)
     eager = aten_program(source) if arguments.verify else None
     executable = compile_source(source, arguments, call, device)
     executable.build(architecture_for(device))  # for the interpreter too: it shows that the kernels assemble

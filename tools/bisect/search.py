@@ -1,0 +1,183 @@
+"""Running the IR after each pass, and then each kernel, until one departs from eager PyTorch."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
+
+import torch
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from ...compiler import Options, compile_program
+from ...dialects import kernel, prim
+from ...dialects.program import kernels_of, launches_of
+from ...dialects.text import verify
+from ...ir.errors import StepwellError
+from ...ir.op import source_of, structural_key
+from ...ir.passes import failed_pass
+from ...ir.types import dtype_of
+from ...lowering.importer import Program
+from ...runtime.executable import Executable
+from ...runtime.interpreter import interpret
+from ..arguments import Call, copy_arguments, fill, main_arguments, nest_results
+from ..devices import architecture_for
+from ..errors import first_line
+from ..launchers import launchers_for
+from ..verify import SEED, Expected
+
+GIVEN, CODE = "the IR as given", "the generated code"
+
+
+@dataclass(frozen=True)
+class Departure:
+    stage: str  # a pass, such as `simplify` or `simplify (2)` for its second run; or GIVEN or CODE
+    kind: Literal["wrong", "invalid", "crash"]
+    detail: str
+    kernel: str | None = None
+    source: str | None = None  # of the kernel
+
+    def is_like(self, other: "Departure | None") -> bool:
+        """Whether another program fails in the same way. The text of an exception starts with its class."""
+        if other is None or (self.stage, self.kind) != (other.stage, other.kind):
+            return False
+        return self.kind != "crash" or self.detail.partition(":")[0] == other.detail.partition(":")[0]
+
+
+class _Stop(Exception):
+    def __init__(self, departure: Departure | None) -> None:
+        self.departure = departure
+
+
+class Search:
+    """`eager` is `program` at the `aten` level, and the same object unless that is lowered already."""
+
+    def __init__(self, program: Program, eager: Program, call: Call, options: Options, device: torch.device) -> None:
+        self.program, self.eager = (replace(each, example_inputs=call) for each in (program, eager))
+        self.is_lowered = program is not eager
+        self.options, self.device = options, device
+        self.arguments = main_arguments(program, call)
+        self.expected = Expected(eager, copy_arguments(self.arguments), device)
+
+    def run(self, only: str | None = None, show: Callable[[str, str], None] = lambda *_: None) -> Departure | None:
+        """The first departure, or that at the stage `only`. `show` is told of each stage that has none."""
+        runs: Counter[str] = Counter()
+        last_right: ModuleOp | None = None
+        last_key: Hashable = None
+
+        def stage_of(name: str) -> str:
+            return f"{name} ({runs[name] + 1})" if runs[name] else name
+
+        def visit(stage: str, module: ModuleOp) -> None:
+            nonlocal last_right, last_key
+            if only not in (None, stage):
+                return
+            try:
+                verify(module)
+            except StepwellError as error:
+                raise _Stop(Departure(stage, "invalid", str(error))) from None
+            if (key := structural_key(module)) == last_key:
+                return show(stage, "no change")
+            if problem := self._problem_in(module):
+                departure = Departure(stage, "wrong", problem)
+                raise _Stop(departure if only else self._blame_kernel(departure, module, last_right))
+            if only:
+                raise _Stop(None)
+            last_right, last_key = module.clone(), key
+            show(stage, "agrees")
+
+        def after_pass(step: ModulePass, module: ModuleOp) -> None:
+            stage = stage_of(step.name)
+            runs[step.name] += 1
+            visit(stage, module)
+
+        try:
+            if self.is_lowered:
+                visit(GIVEN, self.program.module)
+            executable = compile_program(self.program, self.options, device=self.device, after_pass=after_pass)
+            executable.build(architecture_for(self.device))
+        except _Stop as stop:
+            return stop.departure
+        except Exception as error:
+            return Departure(stage_of(failed_pass(error) or CODE), "crash", first_line(error))
+        if problem := self.device.type == "cuda" and self._problem_in_launcher(executable):
+            return Departure(CODE, "wrong", problem)
+        show(CODE, "agrees" if self.device.type == "cuda" else "assembles; there is no GPU to run it on")
+        return None
+
+    def _problem_in(self, module: ModuleOp, kernels: Mapping[str, Any] | None = None) -> str | None:
+        """`kernels` run in place of the module's own."""
+        kernels = launchers_for(module, self.device) if kernels is None else kernels
+        arguments = copy_arguments(self.arguments)
+        torch.manual_seed(SEED)
+        try:
+            results = interpret(module, arguments, self.device, kernels=kernels)
+        except StepwellError as error:
+            return f"running it fails: {error}"
+        return next(iter(self.expected.problems(nest_results(self.eager, results), arguments)), None)
+
+    def _problem_in_launcher(self, executable: Executable) -> str | None:
+        arguments, names = copy_arguments(self.arguments), executable.weights.names
+        settings = {"device": self.device, "rebuild_outputs": self.eager.rebuild_outputs}
+        fresh = Executable(executable.compiled, executable.report, dict(zip(names, arguments)), **settings)
+        args, kwargs = fill(self.expected.signature.inputs, arguments)
+        torch.manual_seed(SEED)
+        try:
+            result = fresh(*args, **kwargs)
+            fresh.check()
+        except StepwellError as error:
+            return f"running it fails: {error}"
+        return next(iter(self.expected.problems(result, arguments)), None)
+
+    def _blame_kernel(self, departure: Departure, module: ModuleOp, last_right: ModuleOp | None) -> Departure:
+        """Runs more and more of the module's kernels, and for the rest those that were right, until one does harm."""
+        right = self._untiled_kernels if last_right is None else kernels_of(last_right)
+        own, launchers = kernels_of(module), launchers_for(module, self.device)
+        suspects = [name for name in launches_of(module) if name in right and _can_stand_in(right[name], own[name])]
+        stand_ins = {**launchers, **{name: right[name] for name in suspects}}
+        if last_right is not None:
+            stand_ins |= {name: run for name, run in launchers_for(last_right, self.device).items() if name in suspects}
+
+        def is_wrong_with(trusted: Mapping[str, Any]) -> bool:
+            return self._problem_in(module, {**stand_ins, **trusted}) is not None
+
+        if not suspects or is_wrong_with({}):
+            return departure
+        low, high = 0, len(suspects)  # right with the first `low` of its own kernels, and wrong with the first `high`
+        while high - low > 1:
+            middle = (low + high) // 2
+            is_wrong = is_wrong_with({name: launchers.get(name, own[name]) for name in suspects[:middle]})
+            low, high = (low, middle) if is_wrong else (middle, high)
+        name = suspects[low]
+        detail = departure.detail
+        earlier = {other: launchers.get(other, own[other]) for other in suspects[:low]}
+        if name in launchers and not is_wrong_with(earlier | {name: own[name]}):
+            detail += f"; the kernel's IR is right when interpreted, so the fault is in its {own[name].backend} code"
+        return replace(departure, detail=detail, kernel=name, source=source_of(own[name]))
+
+    @cached_property
+    def _untiled_kernels(self) -> dict[str, Any]:
+        """What the compiler itself makes of the program, for IR that was given with kernels that may be edited."""
+        found: dict[str, Any] = {}
+
+        def after_pass(step: ModulePass, module: ModuleOp) -> None:
+            if step.name == "schedule":
+                found.update(kernels_of(module))
+                raise _Stop(None)
+
+        with suppress(_Stop, StepwellError):
+            compile_program(self.eager, self.options, device=self.device, after_pass=after_pass)
+        return found
+
+
+def _can_stand_in(right: prim.KernelOp | kernel.FuncOp, suspect: prim.KernelOp | kernel.FuncOp) -> bool:
+    if isinstance(right, kernel.FuncOp):
+        return isinstance(suspect, kernel.FuncOp) and right.body.block.arg_types == suspect.body.block.arg_types
+    tensors = [*right.block.args, *(store.result for store in right.stores)]
+    if isinstance(suspect, prim.KernelOp):
+        own = [*suspect.block.args, *(store.result for store in suspect.stores)]
+        return [value.type for value in own] == [value.type for value in tensors]
+    buffers = [kernel.BufferType(dtype_of(value)) for value in tensors]
+    return list(suspect.body.block.arg_types[: len(buffers)]) == buffers

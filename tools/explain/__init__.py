@@ -1,0 +1,1 @@
+"""What `stepwell explain` finds out about a compilation (`facts`), and how it shows that (`terminal`, `page`)."""
