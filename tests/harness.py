@@ -97,11 +97,11 @@ def _compare(compiled, function, program, case, magnitude):
     compiled.check()
     exact = (value for value in exact if isinstance(value, torch.Tensor))
     reference = [next(exact) if isinstance(leaf, torch.Tensor) else leaf for leaf in tree_leaves(eager)]
-    assert compare(actual, eager, reference, sums) == []
+    assert not (problems := compare(actual, eager, reference, sums)), problems
     tensors = [(a, b) for a, b in zip(ours, theirs) if isinstance(a, torch.Tensor)]
     wide_tensors = [value for value in wide if isinstance(value, torch.Tensor)]
     for (mine, eagers), exact_input in zip(tensors, wide_tensors[len(wide_tensors) - len(tensors) :]):
-        assert find_problem(mine, eagers, exact_input) is None
+        assert not (problem := find_problem(mine, eagers, exact_input)), f"an input afterwards: {problem}"
     assert _sharing([*ours, *tree_leaves(actual)]) == _sharing([*theirs, *tree_leaves(eager)])
 
 
