@@ -1,11 +1,7 @@
 """Prints a `kernel.func` as a Python file for Triton. All decisions are already in the IR."""
 
 import ast
-import builtins
-import keyword
-import re
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from xdsl.dialects import scf
@@ -17,15 +13,14 @@ from ...dialects.scalar_table import spell
 from ...ir.dtypes import DType, signed_int
 from ...ir.errors import StepwellError
 from ...ir.op import source_of, structural_key
+from ...ir.origins import tracked
 from ...ir.types import dtype_of, shape_of
-from .expressions import constant, fill, has_literal, is_infix, is_typed_as, literal, pointer_name, type_name
+from ..printing import FunctionPrinter, Names, describe, fill
+from .expressions import constant, has_literal, is_infix, is_typed_as, literal, pointer_name, type_name
 from .helpers import HELPERS
 from .inline_asm import asm_call, without_short_packs
 
-_RESERVED = {"tl", "triton", "libdevice", *HELPERS, *keyword.kwlist, *dir(builtins)}
-_RESULT_NAMES = {"add": "summed", "sub": "difference", "mul": "product", "select": "chosen"}
-_RESULT_NAMES |= {"div": "ratio", "quot": "quotient", "rem": "remainder", "max": "larger", "min": "smaller"}
-_LONGEST_INLINED = 56  # characters
+_RESERVED = {"tl", "triton", "libdevice", *HELPERS}
 
 
 def emit_kernel(function: kernel.FuncOp) -> dict[str, Any]:
@@ -53,23 +48,9 @@ def emit_kernel(function: kernel.FuncOp) -> dict[str, Any]:
     }
 
 
-class _Names:
-    def __init__(self, taken: Iterable[str]) -> None:
-        self.taken = set(taken)
-
-    def fresh(self, hint: str | None) -> str:
-        stem = re.sub(r"[^A-Za-z0-9_]", "_", hint or "").lstrip("_0123456789") or "t"
-        name, count = stem, 1
-        while name in self.taken:
-            count += 1
-            name = f"{stem}_{count}"
-        self.taken.add(name)
-        return name
-
-
 class _File:
     def __init__(self) -> None:
-        self.names = _Names(_RESERVED)
+        self.names = Names(_RESERVED)
         self.definitions: dict[str, str] = {}
         self.uses_libdevice = False
         self._combines: dict[Hashable, str] = {}
@@ -97,54 +78,18 @@ class _File:
         return "\n\n\n".join(["\n".join(imports), *self.definitions.values(), kernel_text]) + "\n"
 
 
-class _Function:
+class _Function(FunctionPrinter):
     def __init__(self, file: _File) -> None:
+        super().__init__(file.names)
         self.file = file
-        self.names = _Names(file.names.taken)
-        self.lines: list[str] = []
-        self.depth = 1
-        self.expressions: dict[SSAValue, ast.expr] = {}
 
     def text(self, name: str, parameters: list[str]) -> str:
-        header = f"def {name}({', '.join(parameters)}):"
-        if len(header) > 120:
-            header = "\n".join([f"def {name}(", *(f"    {parameter}," for parameter in parameters), "):"])
-        return "\n".join(["@triton.jit", header, *(self.lines or ["    pass"])])
+        return f"@triton.jit\n{self.definition(name, parameters)}"
 
-    def line(self, text: str) -> None:
-        self.lines.append("    " * self.depth + text)
-
-    @contextmanager
-    def indented(self, header: str) -> Iterator[None]:
-        self.line(header)
-        self.depth += 1
-        start = len(self.lines)
-        yield
-        if len(self.lines) == start:
-            self.line("pass")
-        self.depth -= 1
-
-    def fresh(self, hint: str | None) -> str:
-        return self.names.fresh("value" if hint and hint.startswith("combine") else hint)
-
-    def declare(self, value: SSAValue, hint: str | None = None) -> str:
-        name = self.fresh(value.name_hint or hint)
-        self.expressions[value] = ast.Name(name)
-        return name
-
-    def assign(self, targets: Sequence[str], expression: ast.expr) -> None:
-        parts = expression.elts if isinstance(expression, ast.Tuple) else [expression]
-        self.line(f"{', '.join(targets)} = {', '.join(map(ast.unparse, parts))}")
-
-    def define(self, value: SSAValue, expression: ast.expr, hint: str | None = None) -> None:
-        """Gives a value a line of its own if it has a name, several uses or a long expression."""
-        uses = [use.operation for use in value.uses]
-        is_local = len(uses) == 1 and uses[0].parent is value.owner.parent and not _repeats_operands(uses[0])  # type: ignore[union-attr]
-        is_anonymous = value.name_hint in (None, "offset", "mask", "lanes", "origin", "to")
-        if is_local and is_anonymous and len(ast.unparse(expression)) <= _LONGEST_INLINED:
-            self.expressions[value] = expression
-        else:
-            self.assign([self.declare(value, hint)], expression)
+    def repeats_operands(self, op: Operation) -> bool:
+        if op.results and _is_base_plus_lanes(op.results[0]):
+            return True
+        return isinstance(op, kernel.PublishOp | kernel.LookbackOp | scf.ForOp)
 
     def of(self, value: SSAValue) -> ast.expr:
         """An expression that has the value's own dtype."""
@@ -165,9 +110,6 @@ class _Function:
         anchor = next((value for value in values if scalar.constant_of(value) is None), None)
         return [self.of(value) if anchor is None else self.beside(value, infix) for value in values]
 
-    def tuple_of(self, values: Sequence[SSAValue]) -> ast.expr:
-        return self.of(values[0]) if len(values) == 1 else ast.Tuple([self.of(value) for value in values])
-
     def pointer(self, buffer: SSAValue, offset: SSAValue) -> ast.expr:
         if _is_base_plus_lanes(offset):
             return fill("a + b + c", self.of(buffer), *map(self.beside, offset.owner.operands))  # type: ignore[union-attr]
@@ -176,13 +118,13 @@ class _Function:
         )
 
     def print_block(self, block: Block, results: Sequence[str] = ()) -> None:
-        for op in block.ops:
+        for op in tracked(block.ops, self.lines):
             if isinstance(op, scf.YieldOp):
                 if results:
                     self.assign(results, self.tuple_of(op.operands))
             elif isinstance(op, scalar.ElementwiseOp) and not isinstance(op, InlineAsmOp):
                 if not isinstance(op, scalar.ConstantOp) and not _is_base_plus_lanes(op.result):
-                    self.define(op.result, self._elementwise(op), _describe(op))
+                    self.define(op.result, self._elementwise(op), describe(op))
             elif (method := getattr(self, f"_{op.name.replace('.', '_')}", None)) is not None:
                 method(op)
             else:
@@ -206,14 +148,9 @@ class _Function:
         return fill(template, *self.operands(op.operands, is_infix(template)))
 
     def _scalar_inline_asm(self, op: InlineAsmOp) -> None:
-        if op.result in self.expressions:  # a sibling came first
-            return
-        call, names = asm_call(op.signature, list(map(self.of, op.operands))), {}
-        for sibling in op.siblings:
-            if sibling.output not in names:
-                names[sibling.output] = self.fresh(sibling.result.name_hint or "asm")
-            self.expressions[sibling.result] = ast.Name(names[sibling.output])
-        self.assign([names.get(output) or self.fresh("unused") for output in range(len(op.signature.outputs))], call)
+        if op.result not in self.expressions:  # or a sibling came first
+            call = asm_call(op.signature, list(map(self.of, op.operands)))
+            self.assign(self.declare_outputs(op), call)
 
     def _scalar_yield(self, op: scalar.YieldOp) -> None:
         self.line(f"return {', '.join(ast.unparse(self.of(value)) for value in op.operands)}")
@@ -342,14 +279,6 @@ class _Function:
             waits = waits[count:]
 
 
-def _describe(op: scalar.ElementwiseOp) -> str:
-    """A name for a value that the program did not name."""
-    if isinstance(op, scalar.CastOp | scalar.BitcastOp):
-        return f"{op.source.name_hint or 'as'}_{dtype_of(op.result)}"
-    kind = op.name.removeprefix("scalar.")
-    return "holds" if dtype_of(op.result) is DType.i1 else _RESULT_NAMES.get(kind, kind)
-
-
 def _is_base_plus_lanes(value: SSAValue) -> bool:
     """An offset whose scalar part is best added to the pointer first, so that all lanes share one address register."""
     op = value.owner
@@ -357,12 +286,6 @@ def _is_base_plus_lanes(value: SSAValue) -> bool:
         return False
     is_offset = all(isinstance(use.operation, kernel.LoadOp | kernel.StoreOp) and use.index == 1 for use in value.uses)
     return is_offset and isinstance(op.operands[1].owner, kernel.RangeOp)
-
-
-def _repeats_operands(op: Operation) -> bool:
-    if op.results and _is_base_plus_lanes(op.results[0]):
-        return True
-    return isinstance(op, kernel.PublishOp | kernel.LookbackOp | scf.ForOp)
 
 
 def _is_sum(op: kernel.ReduceOp | kernel.ScanOp) -> bool:

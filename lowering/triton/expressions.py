@@ -1,4 +1,4 @@
-"""Python expressions as syntax trees, so that parentheses fall only where they are needed."""
+"""How Triton spells types and constants."""
 
 import ast
 import math
@@ -6,6 +6,7 @@ import struct
 from functools import cache
 
 from ...ir.dtypes import DType, Number
+from ..printing import fill
 
 _SPECIAL_NAMES = {DType.i1: "int1", DType.ui8: "uint8"}
 _POINTER_NAMES = {"i1": "u1", "ui8": "u8", "f16": "fp16", "f32": "fp32", "f64": "fp64"}
@@ -17,19 +18,6 @@ def type_name(dtype: DType) -> str:
 
 def pointer_name(dtype: DType) -> str:
     return f"*{_POINTER_NAMES.get(dtype.name, dtype.name)}"
-
-
-class _Filler(ast.NodeTransformer):
-    def __init__(self, parts: dict[str, ast.expr]) -> None:
-        self.parts = parts
-
-    def visit_Name(self, node: ast.Name) -> ast.expr:
-        return self.parts.get(node.id, node)
-
-
-def fill(template: str, *operands: ast.expr) -> ast.expr:
-    """`template` with `a`, `b`, `c`, ... replaced by the operands."""
-    return _Filler(dict(zip("abcdefgh", operands))).visit(ast.parse(template, mode="eval").body)
 
 
 @cache

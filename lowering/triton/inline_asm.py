@@ -13,7 +13,8 @@ from ...dialects.inline_asm import InlineAsmOp, inline_asm
 from ...ir.builder import Builder, erase_unused
 from ...ir.dtypes import DType, signed_int
 from ...ir.types import dtype_of, shape_of
-from .expressions import fill, type_name
+from ..printing import fill
+from .expressions import type_name
 
 
 def asm_call(signature: Signature, operands: Sequence[ast.expr]) -> ast.expr:
