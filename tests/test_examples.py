@@ -7,7 +7,8 @@ import torch
 from stepwell.tools.cli import main
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-each_example = pytest.mark.parametrize("name", ["min_gru", "discounted_returns", "stream_compaction"])
+WITH_ASM = ["fp8_quantisation", "fast_gelu", "int4_unpacking"]
+each_example = pytest.mark.parametrize("name", ["min_gru", "discounted_returns", "stream_compaction", *WITH_ASM])
 
 
 def load(name, run_name=None):
@@ -24,6 +25,11 @@ def test_runs_as_a_script(name, capsys):
 def test_verifies_with_no_fallback(name, capsys):
     assert main(["run", f"{EXAMPLES / name}.py:program", "--verify", "--strict"]) == 0
     assert "verified" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", WITH_ASM)
+def test_an_asm_example_is_one_kernel(name):
+    assert len(stepwell.compile(*load(name)["program"]()).report.kernels) == 1
 
 
 def test_min_gru_is_the_recurrence_in_one_kernel():
