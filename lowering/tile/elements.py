@@ -115,7 +115,8 @@ class _Elements:
         value = self.at(store.source, index, ())
         bounds = indices.relevant(variables_in(strategy.row, along))
         if isinstance(store, prim.ScatterOp):
-            bounds.append(indices.given(self.at(store.mask, index, ()), variables_in(strategy.row, along)))
+            if scalar.constant_of(store.mask) is not True:
+                bounds.append(indices.given(self.at(store.mask, index, ()), variables_in(strategy.row, along)))
             index, checked = self._indirect(store, shape_of(store.target), index, (), bounds)
             bounds = checked or bounds
 

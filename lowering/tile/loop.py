@@ -51,18 +51,9 @@ class Loop(Sweep):
         start = loop and self._row_start(offset, loop.along, self.row)
         if loop is None or start is None or self.tile_rows > 1 or not self.op.prefetch:
             return
-        threads = min(32 * self.op.warps, self.tile_length)
         distance = self.op.prefetch * self.tile_length * (-1 if self.reverse else 1)
         first = writer.apply("add", indices.value(indices.lanes[loop.along].origin), distance)
-        spread = writer.apply("mul", writer.lanes([threads], "threads"), self.tile_length // threads)
-        ahead = writer.apply("add", first, spread)
-        ahead = (
-            writer.apply("max", ahead, 0)
-            if self.reverse
-            else writer.apply("min", ahead, indices.value(self.op.length - 1))
-        )
-        row_start = writer.cast(indices.value(start), indices.dtype_for(offset))
-        writer.add(kernel.PrefetchOp.make([buffer, writer.apply("add", row_start, named(ahead, "ahead"))]))
+        self._prefetch_tile(buffer, start, first, indices.dtype_for(offset))
 
     def _carry(
         self, phase: int, op: prim.ReduceOp | prim.ScanOp, shapes: list[Shape], update: Callable[[Values], Values]

@@ -75,6 +75,15 @@ class Sweep(Strategy):
                 return writer.apply("add", named(first, "aligned"), lanes.steps)
         return None
 
+    def _prefetch_tile(self, buffer: SSAValue, row_start: Size, first: SSAValue, dtype: DType) -> None:
+        """Asks for the tile that begins `first` elements into a row, each thread for a part of it."""
+        writer, value, threads = self.writer, self.indices.value, min(32 * self.op.warps, self.tile_length)
+        spread = writer.apply("mul", writer.lanes([threads], "threads"), self.tile_length // threads)
+        ahead = writer.apply("add", first, spread)
+        ahead = writer.apply("max", ahead, 0) if self.reverse else writer.apply("min", ahead, value(self.op.length - 1))
+        offset = writer.apply("add", writer.cast(value(row_start), dtype), named(ahead, "ahead"))
+        writer.add(kernel.PrefetchOp.make([buffer, offset]))
+
     @property
     def covered(self) -> Size:
         return self.op.length + self.vector - 1
