@@ -11,7 +11,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from .dialects import host, kernel, prim
-from .dialects.program import launches_of, main_of, processors_of, ranges_of, top_level
+from .dialects.program import launches_of, main_of, processors_of, ranges_of, target_of, top_level
 from .ir.errors import StepwellError
 from .ir.layout import span
 from .ir.op import source_of
@@ -19,8 +19,9 @@ from .ir.remarks import remark
 from .ir.symbolic import Size, free_symbols, substitute
 from .ir.types import sizes_in, type_of
 from .lowering.candidates import Candidate, candidates_for, launching_alone
+from .lowering.cutedsl.distribute import Distribute
+from .lowering.emit import emit_kernel
 from .lowering.tile import Tile
-from .lowering.triton.emitter import emit_kernel
 from .runtime.report import Kernel
 from .runtime.tuning import Buffer, Timer, Trial, read_times, times_entry, write_times
 
@@ -64,7 +65,7 @@ class Autotune(ModulePass):
 
     def _contests(self, ctx: Context, module: ModuleOp) -> Iterator[_Contest]:
         ranges, launches, processors = ranges_of(module), launches_of(module), processors_of(module)
-        symbols, hints = top_level(module, host.SymbolOp), _hints_of_inputs(module)
+        symbols, hints = [target_of(module), *top_level(module, host.SymbolOp)], _hints_of_inputs(module)
         for op in top_level(module, prim.KernelOp):
             launch = next((item for item in launches.get(op.sym_name, []) if _may_run(item, hints)), None)
             if launch is None or op.strategy is None:
@@ -117,6 +118,7 @@ def _may_run(launch: host.LaunchOp, hints: dict[Size, int]) -> bool:
 def _trial(ctx: Context, module: ModuleOp, hints: dict[Size, int]) -> Trial | None:
     """Lowers a program of one launch. None if it needs a size that `hints` lacks."""
     Tile().apply(ctx, module)
+    Distribute().apply(ctx, module)
     (function,) = top_level(module, kernel.FuncOp)
     (launch,) = launches_of(module)[function.sym_name]
     types = list(map(type_of, launch.buffers))

@@ -1,7 +1,7 @@
 """What the autotuner tries: the schedules next to a kernel's own, and a program that launches that kernel alone."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self, cast
 
@@ -78,6 +78,9 @@ def _other_strategy(kernel: prim.KernelOp, own: Candidate, row_blocks: int, proc
 
 def _neighbours(own: Candidate) -> Iterator[Candidate]:
     """The likeliest first. A `block` tile keeps its length, which holds the longest row that the host sends it."""
+    if own.strategy == "cluster":  # its tiles must go on holding a row, and its threads are at their most registers
+        yield replace(own, warps=2 * own.warps)
+        return
     axis = "rows" if own.strategy in ("flat", "block") else "length"
     larger, smaller = (replace(own, **{axis: size}) for size in (2 * getattr(own, axis), getattr(own, axis) // 2))
     yield from (replace(own, warps=2 * own.warps), smaller, replace(larger, warps=2 * own.warps))
@@ -91,7 +94,10 @@ def _neighbours(own: Candidate) -> Iterator[Candidate]:
 
 
 def launching_alone(
-    kernel: prim.KernelOp, launch: host.LaunchOp, candidate: Candidate, declarations: list[host.SymbolOp]
+    kernel: prim.KernelOp,
+    launch: host.LaunchOp,
+    candidate: Candidate,
+    declarations: Sequence[host.TargetOp | host.SymbolOp],
 ) -> ModuleOp:
     """A program whose arguments are the buffers of `launch`, and which only runs `kernel` with another schedule."""
     variant = kernel.clone()

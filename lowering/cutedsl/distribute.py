@@ -21,6 +21,7 @@ from ...ir.remarks import remark
 from ...ir.types import TileType, common_shape, shape_of
 from ..heuristics import VECTOR_BYTES
 from .hardware import FIRST_WITH_CLUSTERS, WARP, shared_bytes_of
+from .narrow import keep_rows_narrow
 from .shared_memory import holders, plan_shared_memory
 from .vectors import Access, Groups
 
@@ -82,6 +83,7 @@ def _distribute(function: kernel.FuncOp, multiples: Mapping[SSAValue, int], targ
         _check(op, function)
         if isinstance(op, kernel.ReduceOp) and _is_in_loop(op):  # its slots are written again in the next turn
             Builder.before(op).add(kernel.BarrierOp.make())
+    keep_rows_narrow(function)
     if (size := plan_shared_memory(function).size) > (most := shared_bytes_of(target.capability)):
         raise _Refusal(f"it takes {size} bytes of shared memory, and a block of sm_{target.capability} has {most}")
 

@@ -1,6 +1,7 @@
 """Prints a distributed `kernel.func` as a Python file for CuteDSL, which uses `runtime.cutedsl.device` as `sw`."""
 
 import ast
+import itertools
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from ...dialects.scalar_table import spell
 from ...ir.dtypes import DType, Number
 from ...ir.errors import StepwellError
 from ...ir.op import source_of, structural_key
+from ...ir.origins import tracked
 from ...ir.types import dtype_of, shape_of
 from ..printing import FunctionPrinter, Names, describe, fill, listed
 from .distribute import is_replicated
@@ -25,7 +27,7 @@ _RESERVED = {"cute", "sw", "math", "layout", "cluster", "launch", "blocks", "str
 
 
 def emit_kernel(function: kernel.FuncOp) -> dict[str, Any]:
-    file = File()
+    file = SourceFile()
     name = file.names.fresh(function.sym_name)
     printer = _KernelPrinter(file, function)
     signature = {printer.declare(argument): file.parameter_type(argument) for argument in function.body.block.args}
@@ -57,7 +59,7 @@ def emit_kernel(function: kernel.FuncOp) -> dict[str, Any]:
     }
 
 
-class File:
+class SourceFile:
     def __init__(self) -> None:
         self.names = Names(_RESERVED)
         self.definitions: list[str] = []
@@ -70,8 +72,8 @@ class File:
         return TYPE_NAMES[dtype]
 
     def stored_type(self, dtype: DType) -> str:
-        """CuteDSL's Boolean is one bit, and PyTorch keeps each in a byte."""
-        return self.type_name(DType.ui8 if dtype is DType.i1 else dtype)
+        """CuteDSL's Boolean is one bit rather than a byte, and in some releases its pointers forget a sign."""
+        return self.type_name(DType.i8 if dtype.bits == 8 else dtype)
 
     def parameter_type(self, value: SSAValue) -> str:
         is_buffer = isinstance(value.type, kernel.BufferType)
@@ -106,7 +108,7 @@ class File:
 class Printer(FunctionPrinter):
     """Prints the ops that need no layout."""
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: SourceFile) -> None:
         super().__init__(file.names)
         self.file = file
 
@@ -131,7 +133,7 @@ class Printer(FunctionPrinter):
         return list(map(self.beside if has_tile else self.of, values))
 
     def print_block(self, block: Block, results: Sequence[str] = ()) -> None:
-        for op in block.ops:
+        for op in tracked(block.ops, self.lines):
             if (method := getattr(self, f"_{op.name.replace('.', '_')}", None)) is not None:
                 method(op)
             elif isinstance(op, scf.YieldOp):
@@ -180,6 +182,8 @@ class Printer(FunctionPrinter):
         expression = self._access("load", op, [op.mask and self.of(op.mask)])
         if dtype_of(op.result) is DType.i1:
             expression = fill("a != 0", expression)
+        elif dtype_of(op.result) is DType.ui8:
+            expression = fill(f"a.bitcast({self.file.type_name(DType.ui8)})", expression)
         if isinstance(op.next_op, scf.YieldOp) and op.result.has_one_use():
             self.expressions[op.result] = expression
         else:
@@ -196,9 +200,10 @@ class Printer(FunctionPrinter):
 
 
 class _KernelPrinter(Printer):
-    def __init__(self, file: File, function: kernel.FuncOp) -> None:
+    def __init__(self, file: SourceFile, function: kernel.FuncOp) -> None:
         super().__init__(file)
         self.function, self.shared = function, plan_shared_memory(function)
+        self.versions = itertools.count(1)
 
     def mask_of(self, op: kernel.StoreOp | kernel.AtomicOp) -> ast.expr | None:
         """Of the threads that hold the same lanes, one writes them."""
@@ -255,6 +260,9 @@ class _KernelPrinter(Printer):
     def _kernel_shared(self, op: kernel.SharedOp) -> None:
         dtype = self.file.stored_type(kernel.element_type(op.result))
         self.assign([self.declare(op.result, "shared")], fill(f"sw.shared({dtype}, at={self.shared.starts[op]})"))
+
+    def _kernel_opaque(self, op: kernel.OpaqueOp) -> None:
+        self.define(op.result, fill(f"sw.opaque(a, {next(self.versions)})", self.of(op.source)), op.source.name_hint)
 
     def _kernel_barrier(self, op: kernel.BarrierOp) -> None:
         self.line("cute.arch.barrier()")

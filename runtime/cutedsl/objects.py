@@ -1,4 +1,4 @@
-"""A CuteDSL file to an object file, which holds its cubin and the host code that launches it, and back to a function."""
+"""A CuteDSL file to an object file, which holds its cubin and the code that launches it, and that to a function."""
 
 import inspect
 import re
@@ -27,7 +27,7 @@ def compile_object(kernel: Kernel, path: Path, arch: int, unaligned: tuple[int, 
         raise StepwellError(f"{kernel.name} is a CuteDSL kernel, which needs sm_{OLDEST_ARCHITECTURE} or later")
     options = f"--enable-tvm-ffi --gpu-arch sm_{arch}{'a' * (arch >= 90)} {flags}"
     if registers := kernel.options.get("registers"):
-        options += f" --ptxas-options=--maxrregcount={registers}"
+        options += f" --ptxas-options '--maxrregcount={registers} --override-directive-values'"
     with _lock, tempfile.TemporaryDirectory() as folder:
         from cutlass import cute
 
@@ -38,11 +38,19 @@ def compile_object(kernel: Kernel, path: Path, arch: int, unaligned: tuple[int, 
         except StepwellError:
             raise
         except Exception as error:
-            reason = " ".join(_COLOURS.sub("", str(error)).split())[:400] or type(error).__name__
-            raise StepwellError(f"CuteDSL cannot build {kernel.name} for sm_{arch}: {reason}", str(path)) from error
+            message = f"CuteDSL cannot build {kernel.name} for sm_{arch}: {_reason(error)}"
+            raise StepwellError(message, str(path)) from error
         target = Path(folder) / "kernel.o"
         compiled.export_to_c(str(target), ENTRY, **_for_any_processor(compiled.export_to_c))
         return target.read_bytes()
+
+
+def _reason(error: BaseException) -> str:
+    """The first complaint, without the dump of MLIR that follows it."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    text = _COLOURS.sub("", str(error)).partition("note: ")[0]
+    return " ".join(text.split())[:400] or type(error).__name__
 
 
 @contextmanager

@@ -1,8 +1,8 @@
-"""What generated CuteDSL kernels import as `sw`. All of it runs while a kernel is traced, and none when it is launched."""
+"""What generated CuteDSL kernels import as `sw`. It runs while a kernel is traced, never when one is launched."""
 
 from .arithmetic import abs, libdevice, maximum, minimum, ptx, quot, rem, where
 from .layout import Layout, program_id, turns
-from .memory import atomic, load, prefetch, raise_flag, shared, store, update
+from .memory import atomic, load, opaque, prefetch, raise_flag, shared, store, update
 from .reduction import Cluster, reduce
 from .tiles import Tile, full, inline_asm, tile
 from .user_asm import map_asm
@@ -20,6 +20,7 @@ __all__ = [
     "map_asm",
     "maximum",
     "minimum",
+    "opaque",
     "prefetch",
     "program_id",
     "ptx",

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
-from cutlass import Float32, cute
+from cutlass import Float32, Float64, cute
 from cutlass._mlir.dialects import arith
 
-from .tiles import Dtype, Lane, Operand, Tile, alike, apply, inline_asm, is_signed
+from .lanes import Lane
+from .tiles import Dtype, Operand, Tile, alike, apply, inline_asm, is_signed
 
 
 def where(condition: Tile, if_true: Operand, if_false: Operand) -> Tile:
@@ -31,6 +32,11 @@ class _Libdevice:
         def call(*operands: Operand) -> Tile:
             tiles = alike(*operands)
             dtype: Dtype = tiles[0].dtype
+            # CuteDSL 4.5 cannot link the functions that use LLVM's `copysign`.
+            if name == "copysign":
+                return ptx(name, *reversed(tiles))
+            if name in ("j1", "y1") and dtype is Float32:
+                return call(tiles[0].to(Float64)).to(Float32)
             symbol = f"__nv_{name}{'f' * (dtype is Float32)}"
             function = cute.ffi(name=symbol, params_types=[dtype] * len(tiles), return_type=dtype)
             return apply(lambda *lanes: _lane_of(function(*map(dtype, lanes))), *tiles)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from cutlass import Boolean, Int32, Int64, cute
 
 from .arithmetic import maximum, quot
+from .lanes import lazy
 from .tiles import Operand, Tile, broadcast, full, tile
 
 
@@ -58,7 +59,7 @@ class Layout:
         first = (self.coordinate(axis) & holders - 1) * group
         steps = [start + step for start in range(0, size, group * holders) for step in range(group)]
         shape = (len(steps), 1) if axis == self.vector_axis else (1, len(steps))
-        return Tile([(first + step).lanes[0] for step in steps], Int32, shape)
+        return Tile(lazy(len(steps), 1, lambda at: (first + steps[at]).lanes), Int32, shape)
 
     def owns(self, sizes: Sequence[int]) -> Tile:
         """Whether this thread is the first of those that hold the same lanes of a tile."""

@@ -5,7 +5,8 @@ from typing import Any
 
 from cutlass import Boolean, Int32, Int64, cute
 
-from .tiles import INTEGERS, Dtype, Lane, Tile, broadcast, full, inline_asm, pack, tile, unpack
+from .lanes import Lane, lazy
+from .tiles import INTEGERS, Dtype, Tile, broadcast, full, inline_asm, pack, tile, unpack
 
 Pointer = Any  # a cute.Pointer
 
@@ -63,19 +64,18 @@ class _Access:
 
     def writes(self, value: Tile) -> Iterator[tuple[list[Tile], Tile | None]]:
         """The address and words, and the mask, of each vector."""
-        lanes = broadcast(value, self.offset.shape).lanes
+        value = broadcast(value, self.offset.shape)
         for first, address, mask in self.vectors():
-            words = pack(Tile(lanes[first : first + self.width], value.dtype, (self.width, 1)), self.word_bits)
+            words = pack(value.part(first, self.width), self.word_bits)
             yield [address, *(word.zero_extended(self.register) for word in words)], mask
 
 
 def load(pointer: Pointer, offset: Tile, mask: Tile | None = None, width: int = 1) -> Tile:
     access = _Access(pointer, offset, mask, width)
     text = f"ld.{access.space}{access.vector}.b{access.word_bits} {access.registers(0)}, [${access.words}];"
-    lanes: list[Lane] = []
-    for _, address, active in access.vectors():
-        words = instruction(text, [access.register] * access.words, [address], active)
-        lanes += unpack(words, pointer.dtype)[: access.width]
+    results = [access.register] * access.words
+    vectors = {first: instruction(text, results, [address], active) for first, address, active in access.vectors()}
+    lanes = lazy(len(offset.lanes), access.width, lambda first: unpack(vectors[first], pointer.dtype))
     return Tile(lanes, pointer.dtype, offset.shape)
 
 
@@ -110,6 +110,18 @@ def atomic(combine: str, pointer: Pointer, offset: Tile, value: Tile, mask: Tile
 def prefetch(pointer: Pointer, offset: Tile, mask: Tile | None = None) -> None:
     for _, address, active in _Access(pointer, offset, mask, 1).vectors():
         instruction("prefetch.global.L2 [$0];", [], [address], active)
+
+
+def opaque(value: Tile, version: int) -> Tile:
+    """The same bits, unlike any other `version`: `ptxas` cannot know that the grid has one axis."""
+    (zero,) = instruction(f"mov.u32 $0, %ctaid.y; mul.lo.u32 $0, $0, {version};", [Int32], [])
+    group = max(32 // value.dtype.width, 1)
+
+    def hide(first: int) -> list[Lane]:
+        words = pack(value.part(first, group), max(value.dtype.width, 32))
+        return unpack([word ^ zero.to(word.dtype) for word in words], value.dtype)
+
+    return Tile(lazy(len(value.lanes), group, hide, value.lanes), value.dtype, value.shape)
 
 
 def raise_flag(pointer: Pointer, condition: Tile) -> None:

@@ -25,7 +25,7 @@ mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 ready, [$0], 0;
 
 
 class Cluster:
-    """The blocks of a cluster. Each sends its partial results to all, and waits on a barrier that counts their bytes."""
+    """The blocks of a cluster. Each sends its parts of a row to all, and waits on a barrier that counts their bytes."""
 
     def __init__(self, size: int, reductions: int) -> None:
         self.size = size
@@ -40,10 +40,16 @@ class Cluster:
     def rank(self) -> Tile:
         return tile(cute.arch.block_idx_in_cluster())
 
+    def meet(self) -> None:
+        """Waits until all blocks have set up their barriers.
+
+        Between the loads and the arithmetic this costs nothing, and keeps `ptxas` from putting off some of the loads.
+        """
+        if not self._used:
+            instruction("barrier.cluster.wait.aligned;", [], [])
+
     def exchange(self, slots: Pointer, size: int, messages: Sequence[tuple[Tile, Tile, Tile, Tile]]) -> None:
         """Sends each (block, offset, word, mask), and waits until all `size` of this block's slots are filled."""
-        if not self._used:  # as late as can be, so that loads are in flight meanwhile
-            instruction("barrier.cluster.wait.aligned;", [], [])
         barrier = self._barriers[self._used]
         self._used += 1
         instruction(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {4 * size};", [], [barrier], thread_id() == 0)
@@ -70,6 +76,8 @@ def reduce(
 
     Where several warps share a row, their parts meet in shared memory, from the byte `slots_at` on.
     """
+    if cluster:
+        cluster.meet()
     reduction = _Reduction(layout, length, combine, values)
     results = reduction.in_warps()
     if slots_at is not None:
@@ -86,24 +94,25 @@ class _Reduction:
         self.coordinate = layout.coordinate(axis)
         self.in_warp = min(max(WARP // self.stride, 1), self.holders)  # of the threads that share a row
         along, across = values[0].shape
+        self.columns = along if self.is_along_vectors else across
         self.row_shape = (1, across) if self.is_along_vectors else (along, 1)
 
     def in_warps(self) -> Values:
-        return self._in_warp(self._fold(list(zip(*map(self._columns, self.values)))), self.in_warp)
+        return self._in_warp(self._fold(self._column, range(self.columns)), self.in_warp)
 
     def _combine(self, left: Values, right: Values) -> Values:
         result = self.function(*left, *right)
         return result if isinstance(result, tuple) else [result]
 
-    def _fold(self, parts: Sequence[Values]) -> Values:
-        half = len(parts) // 2
-        return self._combine(self._fold(parts[:half]), self._fold(parts[half:])) if half else parts[0]
+    def _fold(self, part: Callable[[int], Values], numbers: range) -> Values:
+        if half := len(numbers) // 2:
+            return self._combine(self._fold(part, numbers[:half]), self._fold(part, numbers[half:]))
+        return part(numbers[0])
 
-    def _columns(self, value: Tile) -> list[Tile]:
-        along, across = value.shape
-        if self.is_along_vectors:
-            return [Tile(value.lanes[i::along], value.dtype, self.row_shape) for i in range(along)]
-        return [Tile(value.lanes[j * along : (j + 1) * along], value.dtype, self.row_shape) for j in range(across)]
+    def _column(self, number: int) -> Values:
+        along = self.values[0].shape[0]
+        chosen = slice(number, None, along) if self.is_along_vectors else slice(number * along, (number + 1) * along)
+        return [Tile(value.lanes[chosen], value.dtype, self.row_shape) for value in self.values]
 
     def _in_warp(self, values: Values, count: int) -> Values:
         for step in range(count.bit_length() - 1):
@@ -141,9 +150,12 @@ class _Reduction:
                 store(slots, offset(at, warp), word, (member == 0) & (warp < warps))
             cute.arch.barrier()
         readers = min(self.in_warp, parts)
-        own = [(member & readers - 1) + first for first in range(0, parts, readers)]
-        read = [self._from_words([load(slots, offset(at, part)) for at in range(len(words))]) for part in own]
-        return self._in_warp(self._fold(read), readers)
+
+        def read(first: int) -> Values:
+            part = (member & readers - 1) + first
+            return self._from_words([load(slots, offset(at, part)) for at in range(len(words))])
+
+        return self._in_warp(self._fold(read, range(0, parts, readers)), readers)
 
     def _from_words(self, words: Values) -> Values:
         remaining, values = iter(words), []

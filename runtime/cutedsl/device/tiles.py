@@ -1,7 +1,7 @@
 """One thread's lanes of a tile, with the arithmetic of the `scalar` dialect.
 
-CuteDSL's own values will not do. They promote, fold constants as Python would, round `//` down but `%` towards zero, and
-extend some integers by the wrong sign, each differently from release to release. So lanes are plain MLIR values.
+CuteDSL's own values will not do. They promote, fold constants as Python would, round `//` down but `%` towards zero,
+and differ in this from release to release. So lanes are plain MLIR values.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,7 +11,8 @@ from cutlass import BFloat16, Boolean, Float16, Float32, Int8, Int16, Int32, Int
 from cutlass._mlir import ir
 from cutlass._mlir.dialects import arith, llvm
 
-Lane = Any  # an MLIR value
+from .lanes import Lane, lazy
+
 Dtype = Any  # a CuteDSL type, such as Float32
 Shape = tuple[int, int]  # lanes along the layout's vector axis, which vary fastest, and across it
 Operand = Any  # a Tile, or a Python number, which takes the dtype of the other operands
@@ -49,7 +50,7 @@ class Tile:
     """A single value is a tile of one lane. An axis with one lane broadcasts."""
 
     def __init__(self, lanes: Sequence[Lane], dtype: Dtype, shape: Shape = (1, 1)) -> None:
-        self.lanes, self.dtype, self.shape = list(lanes), dtype, shape
+        self.lanes, self.dtype, self.shape = lanes, dtype, shape
 
     # By these two, CuteDSL carries a tile through loops and out of branches.
     def __extract_mlir_values__(self) -> list[Lane]:
@@ -80,6 +81,10 @@ class Tile:
 
     def lane(self, position: int) -> "Tile":
         return Tile([self.lanes[position]], self.dtype)
+
+    def part(self, first: int, count: int) -> "Tile":
+        lanes = self.lanes[first : first + count]
+        return Tile(lanes, self.dtype, (len(lanes), 1))
 
     def item(self) -> Any:
         """A single value as CuteDSL's own."""
@@ -124,9 +129,11 @@ class Tile:
         if len(self.lanes) % 2:
             return self._converted(arith.truncf, dtype)
         asm = f"cvt.rn.{'f16' if dtype is Float16 else 'bf16'}x2.f32 $0, $2, $1;"
-        pairs = zip(self.lanes[::2], self.lanes[1::2])
-        words = [Tile(inline_asm(asm, "=r,f,f", [Int32], pair), Int32) for pair in pairs]
-        return Tile(unpack(words, dtype), dtype, self.shape)
+
+        def round_pair(first: int) -> list[Lane]:
+            return unpack([Tile(inline_asm(asm, "=r,f,f", [Int32], self.lanes[first : first + 2]), Int32)], dtype)
+
+        return Tile(lazy(len(self.lanes), 2, round_pair, self.lanes), dtype, self.shape)
 
 
 def tile(value: Any) -> Tile:
@@ -144,9 +151,11 @@ def full(value: Any, dtype: Dtype, shape: Shape = (1, 1)) -> Tile:
 
 
 def broadcast(source: Tile, shape: Shape) -> Tile:
+    if source.shape == shape:
+        return source
     along, across = source.shape
-    lanes = [source.lanes[i % along + j % across * along] for j in range(shape[1]) for i in range(shape[0])]
-    return Tile(lanes, source.dtype, shape)
+    origins = [i % along + j % across * along for j in range(shape[1]) for i in range(shape[0])]
+    return Tile(lazy(len(origins), 1, lambda at: [source.lanes[origins[at]]], source.lanes), source.dtype, shape)
 
 
 def alike(*operands: Operand) -> list[Tile]:
@@ -160,7 +169,8 @@ def alike(*operands: Operand) -> list[Tile]:
 def apply(function: Callable[..., Lane], *operands: Operand, dtype: Dtype = None) -> Tile:
     """`function` on each lane. The result has the last operand's dtype, unless one is given."""
     tiles = alike(*operands)
-    lanes = [function(*lanes) for lanes in zip(*(each.lanes for each in tiles))]
+    sources = [each.lanes for each in tiles]
+    lanes = lazy(len(sources[0]), 1, lambda at: [function(*(source[at] for source in sources))], *sources)
     return Tile(lanes, dtype or tiles[-1].dtype, tiles[0].shape)
 
 
