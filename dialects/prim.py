@@ -278,7 +278,7 @@ class PrimCallOp(CallOp):
     The operands listed in `updates` are copied first, and the changed copies follow the callee's own results. With
     `through`, the callee is a view of its first operand, and the result is that operand with the view overwritten.
     An `ordered` call is random, reveals a size or has another effect: it keeps its place among its like, and is never
-    dropped. A call that runs `once` may give the results of an earlier run of the program, whatever its operands are now.
+    dropped. A call that runs `once` may give the results of an earlier run, whatever its operands are now.
     """
 
     name = "prim.call"
@@ -363,8 +363,8 @@ class KernelOp(FusedOp):
 
     - `flat`: no sweep; one axis.
     - `grid`: no sweep; the positions are cut into rows of `width`, for operands that are transposed or broadcast.
-    - `bins`: as `flat` or `grid`, but a few blocks share the positions, and each scatters into `copies` of the target in its
-      shared memory first. It needs CuteDSL.
+    - `bins`: as `flat` or `grid`, but a few blocks share the positions, and each scatters into `copies` of the target
+      in its shared memory first. It needs CuteDSL.
     - `block`: a whole row fits in the tile.
     - `cluster`: a whole row fits in the tiles of `cluster` blocks, which reduce it together. It needs CuteDSL.
     - `loop`: a block walks along its rows, and may `prefetch` that many tiles ahead.

@@ -97,7 +97,7 @@ class Executable:
         self._placements: dict[torch.device, _Placement] = {}
         self._faults: FaultFlags | None = None
         self._has_warned = False
-        # For a program whose best form depends on data that no example showed: compiles it again for a call's arguments.
+        # Where the best kernels depend on data that no example showed: compiles again, for a call's arguments.
         self.recompile: Callable[[list[Any], torch.device], Executable] | None = None
 
     def engine_for(self, device: torch.device | str) -> Engine:

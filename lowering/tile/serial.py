@@ -7,7 +7,7 @@ from ...ir.errors import StepwellError
 from ...ir.op import source_of
 from ...ir.ranges import exact_quotient
 from ...ir.symbolic import Size, ceildiv, multiply
-from ...ir.types import shape_of
+from ...ir.types import shape_of, type_of
 from ..heuristics import next_power_of_two
 from .loop import Loop, Pass, carried_shapes
 from .writer import Values, named
@@ -32,6 +32,8 @@ class Serial(Loop):
             raise StepwellError("the serial strategy takes only forward scans that have an identity", source_of(op))
         if groups is None or turns is None:
             raise StepwellError(f"the width and tile of @{op.sym_name} must divide its rows and length", source_of(op))
+        if any(type_of(store.source).numel == op.rows for store in op.stores):
+            raise StepwellError("the serial strategy stores only results that have every step", source_of(op))
         height, columns = (1, *self.shape)[-2:]
         across = ceildiv(op.width, columns)
         self.grid = multiply(ceildiv(groups, height), across)

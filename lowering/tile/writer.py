@@ -18,7 +18,7 @@ Values = list[SSAValue]
 
 
 class Writer:
-    """A kernel is a sequence of stages: the code before the first loop, that loop's body, the code after it, and so on."""
+    """A kernel is a sequence of stages: the code before the first loop, its body, the code after it, and so on."""
 
     def __init__(self) -> None:
         self.stages: dict[int, Block] = {0: Block()}

@@ -1,4 +1,4 @@
-"""Ops that keep the elements where a mask holds: a sum for the result's size, then a scan and a scatter in one kernel."""
+"""Ops that keep the elements where a mask holds: a sum for their number, then a scan and a scatter in one kernel."""
 
 from collections.abc import Sequence
 
