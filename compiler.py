@@ -24,7 +24,7 @@ from .ir.builder import erase, terminator
 from .ir.errors import StepwellError
 from .ir.literals import leaves
 from .ir.op import source_of
-from .ir.passes import AfterPass, Pipeline, resolve_pipeline, run_pipeline
+from .ir.passes import AfterPass, Pipeline, pipeline_text, resolve_pipeline, run_pipeline
 from .ir.remarks import collect_remarks, remark
 from .ir.symbolic import free_symbols
 from .ir.types import TensorType, sizes_in
@@ -34,11 +34,13 @@ from .lowering.importer import Program, read_program
 from .lowering.importer.program import main_arguments
 from .lowering.launcher import emit_host
 from .lowering.pipeline import PASSES, complete, default_pipeline
+from .lowering.reproducer import saving_reproducer
 from .lowering.roundings import PinRoundings
 from .lowering.scatter import ChooseScatter, LowerScatter, PartitionScatter
 from .lowering.scatter.choose import STRATEGIES
 from .lowering.tile import Tile
 from .profile_scatters import ScatterSampler
+from .runtime.cache import cache_folder
 from .runtime.cutedsl import OLDEST_ARCHITECTURE, cutedsl_version, require_cutedsl
 from .runtime.executable import Compiled, Engine, Executable, architecture_of, usable_device
 from .runtime.levels import Level
@@ -80,6 +82,10 @@ class Options:
     @property
     def is_deterministic(self) -> bool:
         return self.deterministic or torch.are_deterministic_algorithms_enabled()
+
+    def as_flags(self) -> list[str]:
+        """For a command that lowers a program in the same way."""
+        return ["-p", pipeline_text(self.passes()), "--backend", self.backend]
 
     def passes(self) -> list[ModulePass]:
         choice = ChooseScatter(self.scatter, self.is_deterministic)
@@ -131,7 +137,8 @@ def compile(
     imported = read_program(program, example_inputs, dynamic_shapes)
     import_seconds = time.perf_counter() - start
     device = None if example_inputs is None else _device_of_examples(imported)
-    executable = compile_program(imported, options, device=device, owns_weights=isinstance(program, str | PathLike))
+    with saving_reproducer(imported.module, options.as_flags(), cache_folder()):
+        executable = compile_program(imported, options, device=device, owns_weights=isinstance(program, str | PathLike))
     executable.report.timings = {"import": import_seconds} | executable.report.timings
     return executable
 

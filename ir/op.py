@@ -234,10 +234,10 @@ def structural_key(op: Operation, numbering: dict[SSAValue, int] | None = None) 
     """Equal for ops that compute the same from the same operands. Unlike xDSL's comparison, it sees result types."""
     numbering = {} if numbering is None else numbering
     regions = []
-    for region in op.regions:
-        for argument in region.block.args:
+    for block in (block for region in op.regions for block in region.blocks):
+        for argument in block.args:
             numbering[argument] = len(numbering)
-        regions.append((region.block.arg_types, tuple(structural_key(inner, numbering) for inner in region.block.ops)))
+        regions.append((block.arg_types, tuple(structural_key(inner, numbering) for inner in block.ops)))
     operands = tuple(numbering.get(operand, operand) for operand in op.operands)
     for result in op.results:
         numbering[result] = len(numbering)

@@ -7,7 +7,7 @@ import re
 import time
 from collections.abc import Callable, Iterable, Mapping
 from importlib import metadata
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -64,18 +64,15 @@ def summary_of(kind: type[ModulePass]) -> str:
 
 def options_of(kind: type[ModulePass]) -> list[tuple[str, str, str | None]]:
     """The name, type and default of each option, as a pipeline spells them."""
-    return [
-        (
-            field.name.replace("_", "-"),
-            annotation_text(field.type),
-            None
-            if field.default is dataclasses.MISSING
-            else format_literal(field.default)
-            if isinstance(field.default, int | float | str | None)
-            else str(field.default),
-        )
-        for field in dataclasses.fields(kind)
-    ]
+
+    def default_of(field: dataclasses.Field[Any]) -> str | None:
+        if field.default is dataclasses.MISSING:
+            return None
+        is_plain = isinstance(field.default, int | float | str | None)
+        return format_literal(field.default) if is_plain else str(field.default)
+
+    fields = dataclasses.fields(kind)
+    return [(field.name.replace("_", "-"), annotation_text(field.type), default_of(field)) for field in fields]
 
 
 def annotation_text(annotation: object) -> str:

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from stepwell.tools.cli import main
 
 pytest.register_assert_rewrite("harness")
 
@@ -25,3 +26,20 @@ def pytest_collection_modifyitems(items):
 def _seeded():
     torch.manual_seed(0)
     torch.set_num_threads(1)  # tests run side by side
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs a command in an empty folder, and returns what it printed: on stdout, or on stderr if that has an error."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, fails=False):
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        out, err = capsys.readouterr()
+        assert (status != 0) == fails, out + err
+        return err if "stepwell: error" in err else out
+
+    return run

@@ -12,7 +12,6 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from stepwell.lowering.pipeline import PASSES
-from stepwell.tools.cli import main
 from stepwell.tools.results import Result
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -41,20 +40,8 @@ def exported(tmp_path_factory):
 
 
 @pytest.fixture
-def stepwell(capsys, tmp_path, monkeypatch):
-    """Runs a command in an empty folder, and returns what it printed: on stdout, or on stderr if that has an error."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments, fails=False):
-        try:
-            status = main([str(argument) for argument in arguments])
-        except SystemExit as stop:
-            status = stop.code
-        out, err = capsys.readouterr()
-        assert (status != 0) == fails, out + err
-        return err if "stepwell: error" in err else out
-
-    return run
+def stepwell(cli):
+    return cli
 
 
 def python(*arguments):

@@ -2,13 +2,18 @@
 
 import inspect
 import re
+import shlex
+import subprocess
 from pathlib import Path
 
 import pytest
+import reference
 import stepwell
+import torch
 from stepwell.dialects import aten, host, kernel, prim
 from stepwell.dialects.text import parse_module
 from stepwell.lowering.pipeline import PASSES
+from stepwell.tools.cli import main
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
@@ -43,6 +48,30 @@ def assert_raises_without_its_handler(block, namespace):
     """An example of an error would also pass if nothing were raised."""
     with pytest.raises(stepwell.StepwellError):
         exec(block.replace("except stepwell.StepwellError", "except ()"), namespace)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the pages show a machine without a GPU")
+@pytest.mark.parametrize("page", ["docs/tutorial.md", "docs/explain.md", "docs/bisect.md", "docs/extending.md"])
+def test_commands_print_what_the_page_shows(page, tmp_path, monkeypatch, capsys):
+    """The lines shown must come in that order, among others. `...` stands for any text."""
+    monkeypatch.chdir(tmp_path)
+    Path("examples").symlink_to(ROOT / "examples")
+    for session in "".join(blocks_of(page, "console")).split("\n$ ")[1:]:
+        command, *shown = session.splitlines()
+        if command.startswith("stepwell "):
+            status = main([str(next(Path().glob(word))) if "*" in word else word for word in shlex.split(command)[1:]])
+            printed = "".join(capsys.readouterr())
+            assert bool(status) == ("FAULT" in session or "stepwell: error" in session), printed
+        else:
+            printed = subprocess.run(command, shell=True, check=True, capture_output=True, text=True).stdout
+        lines = (" ".join(line.split()) for line in re.sub(r" loc\(.*", "", printed).splitlines())
+        for expected in filter(None, (" ".join(line.split()) for line in shown if line.strip() != "...")):
+            pattern = ".*".join(map(re.escape, expected.split("...")))
+            assert any(re.fullmatch(pattern, line) for line in lines), f"$ {command}\n{printed}\nlacks: {expected}"
+
+
+def test_the_reference_is_current():
+    assert reference.PAGE.read_text(encoding="utf-8") == reference.render(), "run: python tests/reference.py"
 
 
 @pytest.mark.parametrize("page", pages_with("mlir"))

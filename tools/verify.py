@@ -26,7 +26,7 @@ _SUMS = ("aten.cumsum.default", "aten.sum.default", "aten.sum.dim_IntList", "ate
 
 
 class Expected:
-    """What eager PyTorch and the f64 reference make of `source`, an `aten` program. Eager runs on `arguments` themselves."""
+    """What eager and the f64 reference make of an `aten` program. Eager runs on `arguments` themselves."""
 
     def __init__(self, source: Program, arguments: Sequence[Any], device: torch.device) -> None:
         self.source, self.signature = source, signature_of(source.module)

@@ -86,7 +86,8 @@ class _Planner:
         for producer, _ in saved.most_common():
             if refusal := self._merge(self.nodes[producer], node, []):
                 name = producer.results[0].name_hint or "a value"
-                remark("fuse", f"{name} is stored and read back: {refusal}", source_of(node.op) or source_of(producer))
+                source = source_of(node.op) or source_of(producer)
+                remark("fuse", f"{name} is stored and read back: {refusal}", source, kind="unfused")
         for value, index in node.reads:
             # Two readers of a tensor share its loads, which is worth a constraint only if the tensor is a large one.
             if 2 * self.ranges.hint(type_of(value).numel) >= self.ranges.hint(product(node.shape)):

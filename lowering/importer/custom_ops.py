@@ -54,8 +54,20 @@ def register_lowering(op: Any) -> Callable[[FunctionT], FunctionT]:
     return register
 
 
-def trace_lowering(node: Node) -> GraphModule | None:
-    """The graph of a node's lowering, with a placeholder for each of the node's input nodes. None if it declines."""
+def trace_lowering(node: Node) -> tuple[GraphModule | None, list[Any]]:
+    """The graph of a node's lowering, unless that declines, and the conditions on sizes that tracing it assumed."""
+    examples = [source.meta["val"] for source in node.all_input_nodes]
+    sizes = [size for each in examples for size in getattr(each, "shape", [each]) if isinstance(size, torch.SymInt)]
+    known = len(torch_api.size_guards(sizes[0])) if sizes else 0
+    graph = _trace(node)
+    assumptions = torch_api.size_guards(sizes[0])[known:] if sizes else []
+    if not all(condition.free_symbols for condition in assumptions):
+        raise StepwellError(f"the lowering of {node.target} fixes a dynamic size, as len() and int() do")
+    return graph, assumptions
+
+
+def _trace(node: Node) -> GraphModule | None:
+    """The graph has a placeholder for each of the node's input nodes."""
     sources, function = node.all_input_nodes, LOWERINGS[node.target]
 
     def lower(*values: Any) -> list[Any]:
@@ -76,7 +88,8 @@ def trace_lowering(node: Node) -> GraphModule | None:
     except _Declined:
         return None
     except Exception as error:  # tracing runs the user's code, which may raise anything
-        frame = innermost([(frame.filename, frame.lineno or 0) for frame in traceback.extract_tb(error.__traceback__)])
+        frames = traceback.extract_tb(error.__traceback__)
+        frame = innermost([(each.filename, each.lineno or 0) for each in frames if each.filename != "<string>"])
         message = f"the lowering of {node.target} failed: {summary(error)}"
         raise StepwellError(message, frame and f"{frame[0]}:{frame[1]}") from error
 

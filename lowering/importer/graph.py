@@ -218,15 +218,12 @@ class GraphImporter:
         return map_leaves(lambda leaf: None if leaf is None else _as_operand(next(remaining)), example)
 
     def _add_lowering(self, node: Node, op: Any) -> None:
-        examples = [source.meta.get("val") for source in node.all_input_nodes]
-        sizes = (size for each in examples for size in getattr(each, "shape", [each]) if isinstance(size, torch.SymInt))
-        size = next(sizes, None)
-        assumed_before = 0 if size is None else len(torch_api.size_guards(size))
-        if (graph := trace_lowering(node)) is None:
+        graph, assumptions = trace_lowering(node)
+        if graph is None:
             return
         inner = GraphImporter(Block(arg_types=op.operand_types), self.sizes, self.device)
         inner.builder.location, inner._lowering = self.builder.location, {*self._lowering, node.target}
-        for assumed in [] if size is None else torch_api.size_guards(size, replaced=False)[assumed_before:]:
+        for assumed in assumptions:
             if (condition := self.sizes.condition(assumed)) is None:
                 raise StepwellError(f"the lowering of {op.callee} assumes {assumed}, which cannot be checked")
             inner.guard(condition, f"the lowering of {op.callee} was traced for sizes that these do not match")

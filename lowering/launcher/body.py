@@ -10,6 +10,7 @@ from ...dialects.program import is_eager, main_of, ranges_of
 from ...ir.errors import StepwellError
 from ...ir.literals import leaves
 from ...ir.op import Op, source_of
+from ...ir.origins import tracked
 from ...ir.symbolic import Size, free_symbols
 from ...ir.types import TensorType, type_of
 from .sizes import bind_sizes, sightings, stride_sightings
@@ -42,7 +43,7 @@ class BodyEmitter:
         return [self.variables[operand] for operand in op.operands]
 
     def _emit_ops(self, block: Block) -> None:
-        for op in block.ops:
+        for op in tracked(block.ops, self.code.lines):
             self._check_sizes_are_known(op)
             self._emit(op)
 

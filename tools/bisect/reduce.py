@@ -5,6 +5,7 @@ A part of a program is a program too: what it used of the rest becomes inputs, w
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -44,9 +45,9 @@ def shrink(case: Case, still_fails: Callable[[Case], bool], device: torch.device
     while len(ops := case.ops) > 1:
         pieces = min(pieces, len(ops))
         cuts = [len(ops) * piece // pieces for piece in range(pieces + 1)]
-        spans = list(zip(cuts, cuts[1:]))
+        spans = list(pairwise(cuts))
         # A fault most often needs a few neighbours, and a cut may just have parted them.
-        straddling = [((start + end) // 2, (end + later) // 2) for (start, end), (_, later) in zip(spans, spans[1:])]
+        straddling = [((start + end) // 2, (end + later) // 2) for (start, end), (_, later) in pairwise(spans)]
         parts = [ops[start:end] for start, end in spans + straddling if start < end]
         rests = [ops[:start] + ops[end:] for start, end in spans] if pieces > 2 else []
         for kept in parts + rests:

@@ -76,8 +76,8 @@ class Search:
                 return
             try:
                 verify(module)
-            except StepwellError as error:
-                raise _Stop(Departure(stage, "invalid", str(error))) from None
+            except Exception as error:  # a pass can break IR in ways that no text can
+                raise _Stop(Departure(stage, "invalid", first_line(error))) from None
             if (key := structural_key(module)) == last_key:
                 return show(stage, "no change")
             if problem := self._problem_in(module):
@@ -114,8 +114,8 @@ class Search:
         torch.manual_seed(SEED)
         try:
             results = interpret(module, arguments, self.device, kernels=kernels)
-        except StepwellError as error:
-            return f"running it fails: {error}"
+        except Exception as error:
+            return f"running it fails: {first_line(error)}"
         return next(iter(self.expected.problems(nest_results(self.eager, results), arguments)), None)
 
     def _problem_in_launcher(self, executable: Executable) -> str | None:

@@ -7,23 +7,24 @@ from typing import Any
 import torch
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from ...compiler import Options, compile_program
-from ...dialects import host, kernel, prim
+from ...dialects import host, kernel, prim, scalar
 from ...dialects.calls import CallOp
 from ...dialects.program import launches_of, main_of, ranges_of, target_of, top_level
 from ...ir.origins import marking_origins, origin_of, split_marks
 from ...ir.ranges import Ranges
 from ...ir.remarks import Remark
 from ...ir.symbolic import is_symbolic, substitute, to_text
+from ...ir.types import dtype_of
 from ...lowering.emit import emit_kernel
 from ...lowering.importer import Program
 from ...lowering.launcher import emit_host
-from ...runtime.report import Report
+from ...runtime.report import Kernel
 from .listings import NO_FILE, Line, Origin, SteadyNames, number_ops
-from .work import Work, work_of, work_of_launch
+from .work import NO_WORK, work_of, work_of_launch
 
 JSON_FORMAT = 1
 
@@ -123,87 +124,79 @@ class _FromImport(Options):
         return [_Import(), *super().passes()]
 
 
+class _Witness:
+    """Keeps what later passes erase."""
+
+    def __init__(self, origins: dict[int, Origin], keeps_text: bool) -> None:
+        self.origins, self.keeps_text, self.names = origins, keeps_text, SteadyNames()
+        self.levels: list[tuple[str, list[Line]]] = []
+        self.untiled: dict[str, prim.KernelOp] = {}
+        self.fused: dict[Attribute, list[int]] = {}  # by a fusion's location: a shared kernel knows only one layer
+        self.called: set[int | None] = set()  # the ops that stay calls. Kernels only store operands for them.
+
+    def after_pass(self, step: ModulePass, module: ModuleOp) -> None:
+        ops = list(main_of(module).walk())
+        calls = {origin_of(op): op.callee for op in ops if isinstance(op, prim.PrimCallOp)}
+        self.called = {number for number, origin in self.origins.items() if calls.get(number) == origin.name}
+        self.untiled.update({op.sym_name: op.clone() for op in top_level(module, prim.KernelOp)})
+        self.fused.update({op.location: self.computed_in(op) for op in ops if isinstance(op, prim.FusionOp)})
+        if self.keeps_text:
+            self.levels.append((step.name, self.names.lines_of(module)))
+
+    def computed_in(self, op: Operation) -> list[int]:
+        found = {origin_of(inner) for inner in op.walk() if not _is_shared(inner)}
+        return sorted(number for number in (found - self.called) or found if number in self.origins)
+
+
+def _is_shared(op: Operation) -> bool:
+    """Equal constants and widenings are merged across the program, so their origins tell nothing."""
+    widens = isinstance(op, scalar.CastOp) and dtype_of(op.source).math_type is dtype_of(op.result)
+    return widens or isinstance(op, scalar.ConstantOp)
+
+
 def explain(name: str, program: Program, options: Options, device: torch.device, listings: bool) -> Explanation:
     """With `listings`, it also keeps the text of every level."""
     program = replace(program, module=program.module.clone())
-    origins, names = number_ops(program.module), SteadyNames()
-    levels: list[tuple[str, list[Line]]] = []
-    untiled: dict[str, prim.KernelOp] = {}
-    fused: dict[Any, list[int]] = {}  # by a fusion's location, since a shared kernel knows only its first layer
-
-    def after_pass(step: ModulePass, module: ModuleOp) -> None:
-        untiled.update({op.sym_name: op.clone() for op in top_level(module, prim.KernelOp)})
-        fusions = (op for op in main_of(module).walk() if isinstance(op, prim.FusionOp))
-        fused.update({fusion.location: _origins_in(fusion) for fusion in fusions})
-        if listings:
-            levels.append((step.name, names.lines_of(module)))
-
-    executable = compile_program(program, _FromImport(**vars(options)), device=device, after_pass=after_pass)
-    del executable.report.timings[_Import.name]
+    witness = _Witness(number_ops(program.module), listings)
+    executable = compile_program(program, _FromImport(**vars(options)), device=device, after_pass=witness.after_pass)
     module, report = executable.compiled.final.module, executable.report
-    report.remarks = [
-        replace(each, source=None) if (each.source or "").startswith(NO_FILE) else each for each in report.remarks
-    ]
-    ranges, launches = ranges_of(module), launches_of(module)
+    del report.timings[_Import.name]
+    remarks = [replace(each, source=None) if NO_FILE in str(each.source) else each for each in report.remarks]
+    ranges, launches, functions = ranges_of(module), launches_of(module), top_level(module, kernel.FuncOp)
     kernels = [
-        _describe(
-            function,
-            untiled.get(function.sym_name),
-            launches.get(function.sym_name, []),
-            ranges,
-            origins,
-            report,
-            emitted.source,
-        )
-        for function, emitted in zip(top_level(module, kernel.FuncOp), report.kernels)
+        _describe(op, executable.compiled.kernels[op.sym_name], launches.get(op.sym_name, []), ranges, witness)
+        for op in functions
     ]
-    steps = _steps(module, ranges, origins, fused)
-    found = Explanation(
-        name, target_of(module).capability, kernels, steps, report.remarks, report.timings, module, origins, levels
-    )
+    for facts in kernels:
+        facts.remarks = [each.message for each in remarks if each.message.startswith(f"{facts.name} ")]
+    arch, steps = target_of(module).capability, _steps(module, ranges, witness)
+    found = Explanation(name, arch, kernels, steps, remarks, report.timings, module, witness.origins, witness.levels)
     if listings:
         with marking_origins():
-            found.code = {
-                op.sym_name: split_marks(emit_kernel(op)["source"]) for op in top_level(module, kernel.FuncOp)
-            }
+            found.code = {op.sym_name: split_marks(emit_kernel(op)["source"]) for op in functions}
             found.code[""] = split_marks(emit_host(module))
     return found
 
 
-def _origins_in(op: Operation) -> list[int]:
-    return sorted({origin for inner in op.walk() if (origin := origin_of(inner))})
-
-
 def _describe(
-    function: kernel.FuncOp,
-    untiled: prim.KernelOp | None,
-    launches: list[host.LaunchOp],
-    ranges: Ranges,
-    origins: dict[int, Origin],
-    report: Report,
-    code: str,
+    function: kernel.FuncOp, emitted: Kernel, launches: list[host.LaunchOp], ranges: Ranges, witness: _Witness
 ) -> KernelFacts:
-    name = function.sym_name
-    fused = [origins[number] for number in _origins_in(untiled or function) if number in origins]
-    work = (
-        work_of(untiled, ranges) if untiled else work_of_launch(launches[0], ranges) if launches else Work(0, 0, None)
-    )
+    untiled = witness.untiled.get(function.sym_name)
+    fused = [witness.origins[number] for number in witness.computed_in(untiled or function)]
+    work = work_of(untiled, ranges) if untiled else work_of_launch(launches[0], ranges) if launches else NO_WORK
     settings = (untiled or function).settings() | {"warps": function.warps}
+    schedule = {key: to_text(value) if is_symbolic(value) else value for key, value in settings.items()}
     return KernelFacts(
-        name,
-        function.backend,
-        function.strategy,
-        {
-            key: to_text(value) if is_symbolic(value) else value
-            for key, value in settings.items()
-            if key not in ("sym_name", "strategy", "backend")
-        },
-        sum(_runs_at_hints(launch, ranges) for launch in launches),
-        [origin.name for origin in fused],
-        list(dict.fromkeys(origin.source for origin in fused if origin.source)),
+        name=function.sym_name,
+        backend=emitted.backend,
+        strategy=emitted.strategy,
+        schedule={key: value for key, value in schedule.items() if key not in ("sym_name", "strategy", "backend")},
+        launches=sum(_runs_at_hints(launch, ranges) for launch in launches),
+        ops=[origin.name for origin in fused],
+        sources=list(dict.fromkeys(origin.source for origin in fused if origin.source)),
         **asdict(work),
-        remarks=[remark.message for remark in report.remarks if remark.message.startswith(f"{name} ")],
-        code=code,
+        remarks=[],
+        code=emitted.source,
     )
 
 
@@ -212,21 +205,21 @@ def _runs_at_hints(op: Operation, ranges: Ranges) -> bool:
     return not isinstance(parent, host.WhenOp) or substitute(parent.condition, hints) is not False
 
 
-def _steps(module: ModuleOp, ranges: Ranges, origins: dict[int, Origin], fused: dict[Any, list[int]]) -> list[Step]:
+def _steps(module: ModuleOp, ranges: Ranges, witness: _Witness) -> list[Step]:
     steps: list[Step] = []
     makers: dict[SSAValue, list[int]] = {}
     for op in main_of(module).walk():
         needs = sorted({step for operand in op.operands for step in makers.get(operand, ())})
+        origins = witness.computed_in(op)
         if isinstance(op, host.LaunchOp) and _runs_at_hints(op, ranges):
             kind, name, made = "kernel", op.kernel, op.buffers[len(op.buffers) - op.outputs :]
-            own = fused.get(op.location)
+            origins = witness.fused.get(op.location, origins)
         elif isinstance(op, CallOp):
             kind, name, made = "library" if getattr(op, "library", False) else "fallback", op.callee, op.results
-            own = None
         else:
-            makers.update(dict.fromkeys(op.results, needs))
+            makers.update({result: needs for result in op.results})
             continue
-        makers.update(dict.fromkeys(made, [len(steps)]))
-        origin = origins.get(origin_of(op) or 0)
-        steps.append(Step(kind, name, origin and origin.source, needs, own or _origins_in(op)))
+        makers.update({value: [len(steps)] for value in made})
+        own = witness.origins.get(origin_of(op) or 0)
+        steps.append(Step(kind, name, own and own.source, needs, origins))
     return steps

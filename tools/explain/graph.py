@@ -56,7 +56,7 @@ def _node(position: int, step: Step, left: int, traffic: dict[str, int]) -> str:
         f'<g class="step {step.kind}" data-step="{position}" transform="translate({left} {_top(position)})" '
         f'role="listitem" tabindex="0"><title>{escape(step.name)}\n{escape(step.source or "")}</title>'
         f'<rect width="{_WIDTH}" height="{_HEIGHT}" rx="4"/>'
-        f'<rect class="bar" x="2" y="{_HEIGHT - 4}" width="{share * (_WIDTH - 4):.1f}" height="2"/>'
+        f'<rect class="traffic" x="2" y="{_HEIGHT - 4}" width="{share * (_WIDTH - 4):.1f}" height="2"/>'
         f'<text x="7" y="15">{escape(label)}</text>'
         f'<text class="note" x="{_WIDTH - 6}" y="15" text-anchor="end">{note}</text></g>'
     )

@@ -137,6 +137,7 @@ const codeOf = (step) => data.code.findIndex(([name]) => name === (step.kind ===
 
 // `from` is what was clicked, which stays where it is.
 function pick(origins, from, step = data.steps.find((each) => each.origins.some((one) => origins.includes(one)))) {
+  document.querySelector("tr.lit")?.classList.remove("lit");
   picked = new Set(origins);
   pickedSources = new Set(origins.map((origin) => data.origins[origin]).filter(Boolean));
   for (const pane of [source, ir, code]) {
@@ -184,8 +185,8 @@ function showTable({ columns, rows }) {
     if (!row.kernel && !row.source) continue;
     line.className = "linked";
     line.onclick = () => {
-      for (const other of table.children) other.classList.toggle("lit", other === line);
       pickRow(row);
+      line.classList.add("lit");
     };
   }
   document.getElementById("table").replaceChildren(rows.length ? table : element("p", "", "None."));

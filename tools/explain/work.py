@@ -18,6 +18,9 @@ class Work:
     operations: int | None
 
 
+NO_WORK = Work(0, 0, None)
+
+
 def work_of(kernel: prim.KernelOp, ranges: Ranges) -> Work:
     """Each element counts once, however often it is read or recomputed, and one that no result needs not at all."""
     asked: Counter[SSAValue] = Counter()
