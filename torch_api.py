@@ -1,9 +1,12 @@
 """The one module that reaches PyTorch's private APIs, so that a new release of it breaks in one place."""
 
+import io
 import math
 import operator
+import pickle
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -54,10 +57,10 @@ def size_range(value: Any, symbol: Any) -> Any:
     return value.node.shape_env.var_to_range.get(symbol)
 
 
-def size_guards(value: Any, replaced: bool = True) -> list[Any]:
+def size_guards(value: Any) -> list[Any]:
     """The conditions, as sympy expressions, that were assumed in the trace that the `SymInt` `value` belongs to."""
     shape_env = value.node.shape_env
-    return [shape_env.replace(guard.expr) if replaced else guard.expr for guard in shape_env.guards]
+    return [shape_env.replace(guard.expr) for guard in shape_env.guards]
 
 
 def graph_call_specs(graph: torch.fx.Graph) -> tuple[Any, Any] | None:
@@ -66,10 +69,14 @@ def graph_call_specs(graph: torch.fx.Graph) -> tuple[Any, Any] | None:
     return None if info is None else (info.in_spec, info.out_spec)
 
 
-def load_exported_programs(path: str, edit_spec: Callable[[str], str]) -> dict[str, torch.export.ExportedProgram]:
+def load_exported_programs(
+    path: str, edit_spec: Callable[[str], str], inspect: Callable[[str, Callable[[], bytes]], None], trust: bool
+) -> dict[str, torch.export.ExportedProgram]:
     """The programs in a `.pt2`, without the native code that it may also hold.
 
-    Each serialised `TreeSpec` passes through `edit_spec`. Sample inputs that cannot be unpickled are left out.
+    First `inspect` gets each member's name, and a function that reads it as the loader will. Each serialised `TreeSpec`
+    passes through `edit_spec`. Sample inputs are left out if they hold more than tensors and plain containers, unless
+    the file has `trust` and this process has their classes.
     """
     from unittest.mock import patch
 
@@ -80,8 +87,10 @@ def load_exported_programs(path: str, edit_spec: Callable[[str], str]) -> dict[s
 
     def unpickle_if_possible(artifact: Any) -> Any:
         try:
-            return unpickle(artifact)
-        except (ImportError, AttributeError):  # it names a class that this process lacks
+            if trust or isinstance(artifact, dict | tuple) or not artifact:
+                return unpickle(artifact)
+            return torch.load(io.BytesIO(artifact), weights_only=True)
+        except (ImportError, AttributeError, pickle.UnpicklingError):
             return {}
 
     with (
@@ -89,7 +98,49 @@ def load_exported_programs(path: str, edit_spec: Callable[[str], str]) -> dict[s
         patch.object(serialize, "deserialize_torch_artifact", unpickle_if_possible),
         _package.PT2ArchiveReader(path) as reader,
     ):
-        return _package._load_exported_programs(reader, reader.get_file_names(), None)
+        names = reader.get_file_names()
+        for name in names:
+            inspect(name, partial(reader.read_bytes, name))
+        return _package._load_exported_programs(reader, names, None)
+
+
+def without_guard_code(exported: torch.export.ExportedProgram) -> AbstractContextManager[Any]:
+    """PyTorch runs an export's guard code when it traces that again."""
+    from unittest.mock import patch
+
+    return patch.object(exported, "_guards_code", [], create=True)
+
+
+# A program is data: running one must not read or write files, or reach the process around it.
+_REFUSED_OPS = ("aten.from_file", "aten._cufft_")
+_REFUSED_NAMESPACES = ("prim", "static_runtime", "debugprims", "streams", "inductor", "_inductor_test", "_test")
+_HARMLESS_BUILTINS = ("prim.device", "prim.dtype", "prim.layout", "aten.is_non_overlapping_and_dense")
+
+
+def is_harmless_operator(callee: str) -> bool:
+    """Of `aten`, only tensor ops are: TorchScript's builtins share the namespace, and save files or seed generators."""
+    namespace, name, *_ = callee.split(".")
+    if f"{namespace}.{name}" in _HARMLESS_BUILTINS:
+        return True
+    if namespace in _REFUSED_NAMESPACES or callee.startswith(_REFUSED_OPS):
+        return False
+    is_builtin = namespace == "aten" and name not in _aten_tensor_ops()
+    return not (is_builtin and torch._C._jit_get_schemas_for_operator(f"aten::{name}"))
+
+
+@cache
+def _aten_tensor_ops() -> frozenset[str]:
+    names = torch._C._dispatch_get_all_op_names()
+    return frozenset(name[6:].partition(".")[0] for name in names if name.startswith("aten::"))
+
+
+VMAP_FUNCTIONS = frozenset(
+    f"torch._functorch.predispatch.{name}"
+    for name in (
+        *("lazy_load_decompositions", "_add_batch_dim", "_remove_batch_dim"),
+        *("_vmap_increment_nesting", "_vmap_decrement_nesting"),
+    )
+)
 
 
 def wrap_fake_kernels(wrappers: Mapping[Any, Callable[..., Any]]) -> AbstractContextManager[Any]:
@@ -109,7 +160,7 @@ def wrap_fake_kernels(wrappers: Mapping[Any, Callable[..., Any]]) -> AbstractCon
 
 
 def overloads_of(op: Any) -> list[Any]:
-    """The overloads that an op, its packet, its `custom_op` or its `library::name` stands for. None for other things."""
+    """The overloads that an op, its packet, its `custom_op` or its `library::name` stands for, if it is one."""
     if isinstance(op, str):
         namespace, _, name = op.partition("::")
         op = getattr(operators_in(namespace), name, None) if name.isidentifier() else None
@@ -117,6 +168,39 @@ def overloads_of(op: Any) -> list[Any]:
         return [getattr(op, name) for name in op.overloads()]
     op = getattr(op, "_opoverload", op)
     return [op] if isinstance(op, OpOverload) else []
+
+
+def compile_with_autograd(
+    graph: Any, inputs: Sequence[Any], inference: Any, forward: Any, backward: Any, decompositions: Mapping[Any, Any]
+) -> Callable[..., Any]:
+    """AOTAutograd, with a compiler for each kind of graph. The backward one recomputes what is cheaper than to keep."""
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+    return aot_autograd(
+        inference_compiler=inference,
+        fw_compiler=forward,
+        bw_compiler=backward,
+        decompositions=decompositions,
+        partition_fn=min_cut_rematerialization_partition,
+        keep_inference_input_mutations=True,
+    )(graph, inputs)
+
+
+def taking_a_list(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    """Marks a compiled graph as AOTAutograd expects."""
+    vars(function)["_boxed_call"] = True
+    return function
+
+
+def decompositions() -> Mapping[Any, Callable[..., Any]]:
+    """PyTorch's definitions of ops in terms of others, by overload."""
+    return import_module("torch._decomp").decomposition_table
+
+
+def with_real_tensors() -> AbstractContextManager[Any]:
+    """Inside it, ops compute even while a trace is under way."""
+    return import_module("torch._subclasses.fake_tensor").unset_fake_temporarily()
 
 
 def memory_format_like(tensor: torch.Tensor) -> torch.memory_format:

@@ -13,6 +13,7 @@ from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import DiagnosticException, ParseError, VerifyException
 
+from ..ir import limits
 from ..ir.errors import StepwellError
 from ..ir.literals import Ref, leaves
 from ..ir.op import Op, require, source_of
@@ -21,6 +22,11 @@ from ..ir.types import TensorType, dtype_of, shape_of
 from . import aten, host, kernel, prim, scalar
 from .inline_asm import InlineAsmOp
 from .program import kernels_of, main_of, ranges_of
+
+_STRING_OR_COMMENT = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?|//.*')
+_OP_NAME = re.compile(r"(?<![!@#\w.])(?:aten|scalar|prim|kernel|host|func|scf|builtin)\.\w+")
+_NO_BRACKETS = re.compile(r"[^()\[\]{}]+")
+_MOST_CORNERS = 4096
 
 FORMAT_VERSION = 1
 FORMAT_ATTRIBUTE = "stepwell.format"
@@ -77,6 +83,7 @@ def parse_module(text: str, name: str = "<text>", locate: bool = False) -> built
     text = text.removeprefix("\ufeff").replace("\r\n", "\n")
     if not text.strip():
         raise StepwellError("there is no IR in this file", name)
+    _check_limits(text, name)
     parser = None
     try:
         parser = _TrackingParser(text, name)
@@ -85,6 +92,8 @@ def parse_module(text: str, name: str = "<text>", locate: bool = False) -> built
         raise StepwellError(error.msg, parser.describe(error.span.start) if parser else name) from None
     except (DiagnosticException, ValueError) as error:
         raise StepwellError(str(error).partition("\n")[0], parser.describe(parser.pos) if parser else name) from None
+    except RecursionError:
+        raise StepwellError("this is nested too deeply", parser.describe(parser.pos) if parser else name) from None
     version = module.attributes.setdefault(FORMAT_ATTRIBUTE, builtin.IntegerAttr(FORMAT_VERSION, 32))
     if not isinstance(version, builtin.IntegerAttr) or version.value.data != FORMAT_VERSION:
         raise StepwellError(f"this Stepwell reads IR format {FORMAT_VERSION}, not {version}; upgrade it", name)
@@ -95,6 +104,15 @@ def parse_module(text: str, name: str = "<text>", locate: bool = False) -> built
             line = builtin.IntAttr(bisect_left(line_ends, position) + 1)
             op.location = builtin.FileLineColLoc(builtin.StringAttr(name), line, builtin.IntAttr(0))
     return module
+
+
+def _check_limits(text: str, name: str) -> None:
+    """Parsing takes a millisecond for each op, so text that is too large is found by a quicker look."""
+    limits.within(limits.TEXT_BYTES, len(text), "the bytes of IR", name)
+    code = _STRING_OR_COMMENT.sub(lambda match: match[0] if _OP_NAME.fullmatch(match[0][1:-1]) else "", text)
+    limits.within(limits.OPS, len(_OP_NAME.findall(code)), "the ops of the program", name)
+    steps = (1 if bracket in "([{" else -1 for bracket in _NO_BRACKETS.sub("", code))
+    limits.within(limits.NESTING, max(itertools.accumulate(steps), default=0), "the nesting of brackets", name)
 
 
 def verify(module: builtin.ModuleOp, locate: Callable[[Operation], str | None] = source_of) -> None:
@@ -137,7 +155,7 @@ def _verify_corners(op: prim.ViewOp | prim.GatherOp) -> None:
         names = [variable.name for variable in free_symbols(at)]
         if is_symbolic(size) or not ends.keys() >= set(names):
             continue
-        for corner in itertools.product(*(ends[name] for name in names)):
+        for corner in itertools.islice(itertools.product(*(ends[name] for name in names)), _MOST_CORNERS):
             try:
                 position = evaluate(at, dict(zip(names, corner)))
             except ZeroDivisionError:

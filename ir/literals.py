@@ -11,6 +11,7 @@ from xdsl.irdl import irdl_attr_definition
 from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 
+from . import limits
 from .dtypes import DType
 from .symbolic import FUNCTIONS, SYMBOL_NAME, is_symbolic, multiply, plain, symbol, to_text
 
@@ -116,7 +117,10 @@ class LiteralParser:
     def _parse_product(self) -> Any:
         value = self._parse_atom()
         while self.parser.parse_optional_punctuation("*"):
-            value = multiply(self._integer(value), self._integer(self._parse_atom()))
+            factors = self._integer(value), self._integer(self._parse_atom())
+            if math.prod(len(getattr(factor, "args", ())) or 1 for factor in factors) > limits.TERMS:
+                self.parser.raise_error(f"this size multiplies out to more than {limits.TERMS} terms")
+            value = multiply(*factors)
         return value
 
     def _parse_numbered_ref(self) -> Ref | None:

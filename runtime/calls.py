@@ -13,11 +13,6 @@ from ..tensor_memory import fill
 
 Function = Callable[..., Any]
 
-# A program is data: running one must not read or write files, or reach the process around it.
-_REFUSED_OPS = frozenset(("aten.from_file", "aten.save", "debugprims.load_tensor"))
-_REFUSED_NAMESPACES = frozenset(("prim", "static_runtime"))  # TorchScript's interpreter; `prims` is something else
-_HARMLESS_OPS = frozenset(("prim.device", "prim.dtype", "prim.layout"))
-
 
 def flatten(result: Any) -> list[Any]:
     """The leaves of what a call returned, without those that are `None`."""
@@ -93,7 +88,7 @@ _HIGHER_ORDER: dict[str, Function] = {
 def _operator(namespace: str, name: str) -> Function | None:
     name, _, overload = name.partition(".")
     qualified = f"{namespace}.{name}"
-    if qualified in _REFUSED_OPS or (namespace in _REFUSED_NAMESPACES and qualified not in _HARMLESS_OPS):
+    if not torch_api.is_harmless_operator(qualified):
         raise StepwellError(f"refusing to run {qualified}: a program may not reach files or the process around it")
     packet: Any = getattr(torch_api.operators_in(namespace), name, None)
     if not hasattr(packet, "overloads"):

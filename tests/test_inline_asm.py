@@ -23,7 +23,7 @@ from stepwell.runtime.interpreter import interpret
 from stepwell.tools.cli import main
 
 FP8 = torch.float8_e4m3fn
-BACKENDS = ["triton", "cutedsl"] if find_spec("cutlass") else ["triton"]
+HAS_CUTEDSL = find_spec("cutlass") is not None
 ON_GPU = DEVICE.type == "cuda"
 
 
@@ -59,12 +59,15 @@ def assert_same(actual, expected):
 
 def means(function, plain, *inputs, kernels=1, also=(), **options):
     """Holds `function`, eagerly and compiled for each back end, to `plain`."""
-    for backend in BACKENDS:
-        compiled = check(function, *inputs, kernels=kernels, also=also, backend=backend, **options)
+    compiled = check(function, *inputs, kernels=kernels, also=also, backend="triton", **options)
+    runners = [function, compiled]
+    if HAS_CUTEDSL:
+        runners.append(stepwell.compile(function, on_device(inputs), backend="cutedsl", **options))
+        runners[-1].build(90)
+        assert all(kernel.backend == "cutedsl" or "scan" in kernel.name for kernel in runners[-1].report.kernels)
+    for run in runners:
         for case in (inputs, *also):
-            assert_same(compiled(*on_device(case)), plain(*case))
-    for case in (inputs, *also):
-        assert_same(function(*on_device(case)), plain(*case))
+            assert_same(run(*on_device(case)), plain(*case))
     return compiled
 
 

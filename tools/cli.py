@@ -52,8 +52,13 @@ def _add_pipeline_options(command: argparse.ArgumentParser, default: str) -> Any
     return group
 
 
+def _add_trust_option(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--trust", action="store_true", help="open a .pt2 even if that could run code from it")
+
+
 def _add_compiler_options(command: argparse.ArgumentParser, can_tune: bool = True) -> None:
     command.add_argument("program", metavar="PROGRAM", help=_PROGRAM_HELP)
+    _add_trust_option(command)
     _add_pipeline_options(command, "see 'stepwell opt --list-passes'")
     command.add_argument("--backend", choices=("auto", "triton", "cutedsl"), help="what kernels are written in")
     command.add_argument(
@@ -111,6 +116,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     opt = add_command("opt", "run passes on a program and print its IR")
     opt.add_argument("program", metavar="PROGRAM", nargs="?", help="a .pt2, a .mlir, file.py:function, or - for stdin")
+    _add_trust_option(opt)
     passes = _add_pipeline_options(opt, "none, or the default pipeline if another flag edits it")
     _add_edit(passes, "stop-before", "PASS", "print the IR that PASS would get")
     _add_edit(passes, "stop-after", "PASS", "print the IR that PASS leaves")

@@ -40,7 +40,7 @@ class Source:
     saved: Executable | None = None  # if it is an artifact, and so compiled already
 
 
-def open_program(name: str) -> Source:
+def open_program(name: str, trust: bool = False) -> Source:
     file, colon, function_name = name.rpartition(":")
     if name.endswith(".py") or (colon and file.endswith(".py")):
         path = Path(name if name.endswith(".py") else file)
@@ -49,7 +49,7 @@ def open_program(name: str) -> Source:
         return Source(path, read_program(program, inputs, dynamic_shapes), program if is_function else None)
     if Path(name).is_dir():
         return _open_artifact(Path(name))
-    return Source(Path(name), read_program(name))
+    return Source(Path(name), read_program(name, trust=trust))
 
 
 def _open_artifact(path: Path) -> Source:
@@ -78,7 +78,7 @@ def _is_aten(module: ModuleOp) -> bool:
 
 def open_on_device(arguments: Namespace, device: torch.device) -> tuple[Source, Call, str]:
     """A program that is ready to run, its inputs, and a few words on where they came from."""
-    source = open_program(arguments.program)
+    source = open_program(arguments.program, arguments.trust)
     lacks_weights = bool(signature_of(source.program.module).weights) and not source.program.weights
     if lacks_weights:
         source.program.weights = random_weights(source.program.module)

@@ -17,13 +17,13 @@ from .program import Inputs, Program
 __all__ = ["Program", "read_module", "read_program"]
 
 
-def read_program(program: Any, example_inputs: Any = None, dynamic_shapes: Any = None) -> Program:
+def read_program(program: Any, example_inputs: Any = None, dynamic_shapes: Any = None, trust: bool = False) -> Program:
     """`example_inputs` is a tuple or list of positional arguments, one tensor, or a dict of named arguments."""
     inputs = _as_call(example_inputs)
     if isinstance(program, str | os.PathLike | ModuleOp):
         if dynamic_shapes is not None:
             raise StepwellError("dynamic_shapes applies to a module or function; this program is already traced")
-        result = Program(program.clone()) if isinstance(program, ModuleOp) else _read_file(Path(program))
+        result = Program(program.clone()) if isinstance(program, ModuleOp) else _read_file(Path(program), trust)
     else:
         from .capture import capture
         from .module import import_trace
@@ -40,7 +40,7 @@ def _as_call(example_inputs: Any) -> Inputs | None:
     return tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,), {}
 
 
-def _read_file(path: Path) -> Program:
+def _read_file(path: Path, trust: bool) -> Program:
     if not os.path.exists(path):
         raise StepwellError("no such file", str(path))
     if path.is_dir():
@@ -53,4 +53,4 @@ def _read_file(path: Path) -> Program:
     from .pt2 import read_pt2
     from .trace import trace_of_export
 
-    return import_trace(trace_of_export(read_pt2(path)))
+    return import_trace(trace_of_export(read_pt2(path, trust)))

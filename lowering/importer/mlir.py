@@ -7,6 +7,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from ...dialects.program import main_of, signature_of
 from ...dialects.text import parse_module
+from ...ir import limits
 from ...ir.errors import StepwellError
 from ...ir.literals import Ref, leaves, map_leaves
 from ...ir.types import NumberType
@@ -15,6 +16,7 @@ from .program import Inputs, Program
 
 def read_module(path: str | Path, locate: bool = False) -> ModuleOp:
     try:
+        limits.within(limits.TEXT_BYTES, Path(path).stat().st_size, "the bytes of IR", str(path))
         text = Path(path).read_bytes().decode("utf-8-sig")
     except FileNotFoundError:
         raise StepwellError("no such file", str(path)) from None

@@ -1,42 +1,79 @@
-"""The one reader of `.pt2` files.
+"""The one reader of `.pt2` files. Unless a file is trusted, `screen.py` keeps its content from running."""
 
-PyTorch's loader can unpickle objects and evaluate size expressions from an archive, so a `.pt2` deserves the same
-trust as a Python script.
-"""
-
+import io
 import json
 import re
 import zipfile
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.export import ExportedProgram
 
 from ... import torch_api
+from ...ir import limits
 from ...ir.errors import StepwellError
 from .containers import member_names
 from .quiet import quietly, summary
+from .screen import screen_payloads, screen_pickle, screen_program
+
+_PAYLOADS = ("data/weights/", "data/constants/")
 
 
-def read_pt2(path: Path) -> ExportedProgram:
-    _check_archive(path)
-    torch_api.operators_in("stepwell")
+def read_pt2(path: Path, trust: bool = False) -> ExportedProgram:
+    inspector = _Inspector(trust)
     try:
+        _check_archive(path)
+        torch_api.operators_in("stepwell")
         with quietly():
-            programs = torch_api.load_exported_programs(str(path), _with_known_containers)
+            programs = torch_api.load_exported_programs(str(path), _with_known_containers, inspector.inspect, trust)
+    except StepwellError as error:
+        raise StepwellError(str(error), str(path)) from None
     except Exception as error:  # what a damaged archive makes the loader raise is not specified
-        cause: BaseException = error
-        while cause.__cause__ is not None:
-            cause = cause.__cause__
-        if missing := re.search(r"failed to resolve (?:torch\.ops\.)?(\S+)", str(error)):
-            reason = f"it calls {missing[1]}, which is not registered; import the module that defines it first"
-        else:
-            reason = summary(cause, limit=200)
-        raise StepwellError(f"cannot load this exported program: {reason}", str(path)) from error
+        raise StepwellError(f"cannot load this exported program: {_reason(error, inspector)}", str(path)) from error
     if "model" not in programs and len(programs) != 1:
         raise StepwellError(f"expected one exported program in this archive, found {len(programs)}", str(path))
     return programs.get("model") or next(iter(programs.values()))
+
+
+class _Inspector:
+    """Sees each member before PyTorch's loader does."""
+
+    def __init__(self, trust: bool) -> None:
+        self.trust = trust
+        self.torch_version: object = None
+
+    def inspect(self, name: str, read: Callable[[], bytes]) -> None:
+        if name.startswith("models/"):
+            text = read()
+            limits.within(limits.OPS, text.count(b'"target"'), "the ops of the program")
+            program = json.loads(text)
+            self.torch_version = program.get("torch_version")
+            if not self.trust:
+                screen_program(program)
+        elif name.endswith(".pt") and (content := read()):
+            if zipfile.is_zipfile(io.BytesIO(content)):
+                with zipfile.ZipFile(io.BytesIO(content)) as archive:
+                    _check_expansion(archive, len(content))
+            if name.startswith(_PAYLOADS) and not self.trust:
+                screen_pickle(name, content)
+        elif name.endswith(".json") and name.startswith(_PAYLOADS) and not self.trust:
+            screen_payloads(json.loads(read()))
+
+
+def _reason(error: Exception, inspector: _Inspector) -> str:
+    cause: BaseException = error
+    while cause.__cause__ is not None:
+        cause = cause.__cause__
+    if missing := re.search(r"failed to resolve (?:torch\.ops\.)?(\S+)", str(error)):
+        reason = f"it calls {missing[1]}, which is not registered; import the module that defines it first"
+    else:
+        reason = summary(cause, limit=200)
+    if inspector.torch_version in (None, torch.__version__):
+        return reason
+    return f"{reason} (it was saved by torch {inspector.torch_version!s:.40}, and this is torch {torch.__version__})"
 
 
 def _check_archive(path: Path) -> None:
@@ -47,16 +84,23 @@ def _check_archive(path: Path) -> None:
             if min((member.header_offset for member in archive.infolist()), default=0) != 0:
                 raise zipfile.BadZipFile
             if not any(name.endswith("archive_format") for name in archive.namelist()):
-                raise StepwellError(
-                    "this archive was not written by torch.export.save of torch 2.8 or later", str(path)
-                )
+                raise StepwellError("this archive was not written by torch.export.save of torch 2.8 or later")
+            _check_expansion(archive, path.stat().st_size)
             has_checksums = any(member.CRC for member in archive.infolist())  # torch can be told to write none
             if has_checksums and (member := archive.testzip()) is not None:
-                raise StepwellError(f"the file is damaged: {member} fails its checksum", str(path))
+                raise StepwellError(f"the file is damaged: {member} fails its checksum")
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError):
-        raise StepwellError("not a .pt2 archive, or one that is damaged or cut short", str(path)) from None
+        raise StepwellError("not a .pt2 archive, or one that is damaged or cut short") from None
     except OSError as error:
-        raise StepwellError(f"cannot read the file: {error.strerror}", str(path)) from None
+        raise StepwellError(f"cannot read the file: {error.strerror}") from None
+
+
+def _check_expansion(archive: zipfile.ZipFile, size: int) -> None:
+    unpacked = sum(member.file_size for member in archive.infolist())
+    limits.within(limits.FREE_EXPANSION_BYTES + limits.EXPANSION * size, unpacked, "the bytes that it unpacks to")
+    for member in archive.infolist():
+        if member.filename.endswith(".json") or "/models/" in member.filename:
+            limits.within(limits.GRAPH_BYTES, member.file_size, f"the bytes of {member.filename}")
 
 
 def _with_known_containers(serialized_spec: str) -> str:

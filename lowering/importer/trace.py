@@ -27,6 +27,7 @@ class Trace:
     mutations: list[tuple[Node, Node]] = field(default_factory=list)  # (placeholder, the value it is left with)
     ranges: dict[Any, Any] = field(default_factory=dict)  # by torch's symbol
     guard_code: list[str] | None = None  # None where the guards are still in the graph's shape environment
+    is_guarded: bool = False  # by the caller, so a guard that the IR cannot hold may be left out
     parameter_names: list[str] = field(default_factory=list)
     example_inputs: Inputs | None = None
 
@@ -42,7 +43,7 @@ def _retraced_if_need_be(exported: ExportedProgram) -> ExportedProgram:
     if not has_vmap and not is_mistyped(exported.graph_module):
         return exported
     try:
-        with quietly(), torch.no_grad(), right_types():
+        with quietly(), torch.no_grad(), right_types(), torch_api.without_guard_code(exported):
             return exported.run_decompositions({})
     except Exception as error:
         task = "trace through the program's vmap" if has_vmap else "correct the dtypes that it exported"

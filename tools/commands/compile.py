@@ -11,7 +11,7 @@ from ..summary import show, show_report
 def main(arguments: Namespace) -> int:
     architecture = arguments.arch = arguments.arch or architecture_for(choose_device(None))
     check_architecture(architecture)
-    source = open_program(arguments.program)
+    source = open_program(arguments.program, arguments.trust)
     executable = compile_source(source, arguments, source.program.example_inputs, device=None)
     executable.save(arguments.output, architecture)
     show_report(executable.report, architecture)

@@ -22,7 +22,7 @@ def main(arguments: Namespace) -> int:
     if arguments.program is None:
         raise StepwellError("name a PROGRAM, or - to read IR from standard input")
     passes = list(arguments.passes or ())
-    module = _read(arguments.program)
+    module = _read(arguments.program, arguments.trust)
 
     def after_pass(step: ModulePass, module: ModuleOp) -> None:
         if arguments.print_ir_after_all:  # before verifying, so that IR which a pass broke can be seen
@@ -38,7 +38,7 @@ def main(arguments: Namespace) -> int:
     return 0
 
 
-def _read(name: str) -> ModuleOp:
+def _read(name: str, trust: bool) -> ModuleOp:
     if name == "-":
         try:
             return parse_module(sys.stdin.read(), "<stdin>")
@@ -48,7 +48,7 @@ def _read(name: str) -> ModuleOp:
         return read_module(name)
     from ..sources import open_program
 
-    return open_program(name).program.module
+    return open_program(name, trust).program.module
 
 
 def _list_passes(known: dict[str, type[ModulePass]]) -> None:
