@@ -1,0 +1,276 @@
+"""Random programs, as Python source, that eager PyTorch computes exactly.
+
+Floats are small multiples of 1/4, infinities and NaNs, so sums are the same in any order and comparisons cannot fall
+the other way. A value that is rounded, or that grows large, is returned and feeds nothing. Any difference from eager
+beyond the last op's rounding is therefore a fault.
+"""
+
+import math
+import random
+import re
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from functools import partial
+
+import stepwell
+import torch
+
+FLOATS = ("float32", "float32", "bfloat16", "float16", "float64")
+DTYPES = (*FLOATS, "int64", "int32", "int16", "int8", "uint8", "bool")
+SIZES = (0, 1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 8, 13, 16, 31, 32, 33, 65, 129, 257, 1025)
+_LARGEST, _MOST_ELEMENTS = 256, 8192
+
+# {a}, {b} and {c} are earlier values, {d} and {e} dimensions of {a}, {k} and {j} small numbers, and {t} a dtype.
+_AT = "{b}.long().remainder({a}.shape[{d}])"
+_WHOLE = "{a}.nan_to_num(0, 0, 0).clamp(0, 100)"
+STEPS = {
+    "pointwise": [
+        *(f"{{a}} {operator} {{b}}" for operator in ("+", "-", "*", "<", "==", ">=", "&", "^", "|")),
+        *("{a} * {k} - {j}", "{a} / 2", "-{a}", "~{a}", "{a}.abs()", "{a}.relu()", "{a}.floor()", "{a}.isnan()"),
+        *("{a} // ({k} - 6)", "{a} % ({k} + 1)", "{a} >> {k}", "{a}.clamp(-{k}, {j})", "{a}.round()"),
+        *("torch.maximum({a}, {b})", "torch.where({c} > 0, {a}, {b})", "{a}.masked_fill({b} > 0, {k})"),
+        *(
+            "{a}.to(torch.{float})",
+            _WHOLE + ".to(torch.{t})",
+            "{a}.bool()",
+            "{a} + torch.arange({a}.shape[-1], device={a}.device)",
+        ),
+    ],
+    "rounded": ["{a}.tanh()", "{a}.sigmoid()", "{a}.softmax({d})", "{a}.mean({d})", "{a}.logcumsumexp({d})"],
+    "view": [
+        *("{a}.transpose({d}, {e})", "{a}.movedim({d}, {e})", "{a}.unsqueeze({d})", "{a}.flatten()", "{a}.flatten(-2)"),
+        *("{a}[{k}:]", "{a}[..., ::{j}]", "{a}[..., 1:-{j}]", "{a}.select({d}, -1)", "{a}.expand_as({b})"),
+        *(
+            "{a}.unflatten({d}, ({j}, -1))",
+            "{a}.diagonal({k}, {d}, {e})",
+            "{a}.unfold({d}, {j}, 2)",
+            "{a}.chunk(2, {d})[-1]",
+        ),
+    ],
+    "copy": [
+        *("{a}.flip({d})", "{a}.roll({k}, {d})", "{a}.contiguous()", "{a}.clone()", "{a}.tril({k})"),
+        *("torch.cat([{a}, {b}], {d})", "torch.stack([{a}, {b}], {d})", "torch.nn.functional.pad({a}, ({k}, {j}))"),
+        "{a}.repeat_interleave({j}, {d})",
+    ],
+    "mutation": [
+        *("{a}.add_({b}.clone())", "{a}.mul_({j})", "{a}.copy_({b}.to({a}.dtype, copy=True))", "{a}.fill_({k})"),
+        *("{a}.masked_fill_({b} > 0, {k})", "{a}[..., {k}::{j}].zero_()", "{a}.clamp_(max={k})", "{a}.cumsum_({d})"),
+    ],
+    "reduction": [
+        *("{a}.sum({d})", "{a}.sum({d}, keepdim=True)", "{a}.sum()", "{a}.sum(({d}, {e}))", "{a}.any({d})"),
+        *("{a}.amax({d}, keepdim=True)", "{a}.amin({d})", "{a}.argmax({d})", "{a}.min({d}).indices"),
+        "{a} - {a}.amax({d}, keepdim=True)",
+    ],
+    "scan": [
+        *(
+            "{a}.cumsum({d})",
+            "{a}.flip({d}).cumsum({d}).flip({d})",
+            "{a}.cummax({d}).values",
+            "{a}.cummin({d}).indices",
+        ),
+        "{a}.sign().cumprod({d})",
+        "stepwell.associative_scan(lambda p, q: torch.where(q > 0, q, p), {a}, {d}, reverse={k} > 1)",
+    ],
+    "indexing": [
+        f"{{a}}.gather({{d}}, {_AT})",
+        f"{{a}}.index_select({{d}}, {_AT}.flatten())",
+        "{a}[{b}.long().remainder({a}.shape[0]) - {a}.shape[0]]",
+        "{a}[{b} > 0].sum(0)",
+        "{a}.sort(dim={d}, stable=True).indices",
+    ],
+    "scatter": [
+        f"{{a}}.scatter_add({{d}}, {_AT}, {{b}}.to({{a}}.dtype))",
+        f"{{a}}.scatter({{d}}, {_AT}, {{k}})",
+        f"{{a}}.scatter_reduce({{d}}, {_AT}, {{c}}.to({{a}}.dtype), 'amax', include_self={{k}} > 1)",
+        f"{{a}}.index_add({{d}}, {_AT}.flatten(), {{c}}.to({{a}}.dtype))",
+        f"{{a}}.index_fill({{d}}, {_AT}.flatten(), {{k}})",
+        "{a}.index_put(({b}.long().remainder({a}.shape[0]),), {c}.to({a}.dtype), accumulate=True)",
+    ],
+    "product": [
+        "{a}.nan_to_num(0, 0, 0).double() @ {b}.nan_to_num(0, 0, 0).double().transpose(-1, 0)",
+        "torch.nn.functional.scaled_dot_product_attention(*[{a}.nan_to_num(0, 0, 0).double()[None]] * 3)",
+    ],
+    "asm": [
+        "xor_bytes({a}.long().byte(), {b}.long().byte())",
+        "max_halves({a}.half(), {b}.half())",
+        "torch.sub(*abs_and_whole({a}.float()))",
+    ],
+}
+_WEIGHTS = {"pointwise": 6, "view": 4, "copy": 2, "mutation": 2, "reduction": 3, "scan": 2, "indexing": 2, "scatter": 2}
+
+
+def _asm(text, constraints, dtype, pack=1):
+    return partial(stepwell.inline_asm_elementwise, asm_str=text, constraints=constraints, dtype=dtype, pack=pack)
+
+
+_NAMES = {
+    "torch": torch,
+    "stepwell": stepwell,
+    "xor_bytes": _asm("xor.b32 $0, $1, $2;", "=r,r,r", torch.uint8, pack=4),
+    "max_halves": _asm("max.f16x2 $0, $1, $2;", "=r,r,r", torch.half, pack=2),
+    "abs_and_whole": _asm("abs.f32 $0, $2; cvt.rzi.s16.f32 $1, $2;", "=f,=h,f", (torch.float, torch.short)),
+}
+
+
+@dataclass(frozen=True)
+class Input:
+    shape: tuple  # None stands for the size that varies
+    dtype: str
+    layout: str
+    seed: int
+
+    def make(self, varying):
+        shape = [varying if size is None else size for size in self.shape]
+        generator = torch.Generator().manual_seed(self.seed)
+        stored = {"transposed": shape[::-1], "sliced": [2 * size + 1 for size in shape]}.get(self.layout, shape)
+        low, high = {"bool": (0, 2), "uint8": (0, 5)}.get(self.dtype, (-4, 5))
+        values = torch.randint(low, high, stored, generator=generator).to(getattr(torch, self.dtype))
+        if values.is_floating_point():
+            for special in (math.inf, -math.inf, math.nan)[: self.seed % 8] if self.seed % 8 < 4 else ():
+                values[torch.rand(stored, generator=generator) < 0.02] = special
+            values /= 2
+        if self.layout == "transposed":
+            return values.permute(list(range(len(shape)))[::-1])
+        return values[(slice(1, None, 2),) * len(shape)] if self.layout == "sliced" else values
+
+
+@dataclass(frozen=True)
+class Program:
+    inputs: tuple  # of (name, Input)
+    sizes: tuple  # that the varying size takes; the first is traced
+    steps: tuple  # of (name, expression)
+    outputs: tuple
+
+    @property
+    def source(self):
+        lines = [f"{name} = {expression}" for name, expression in self.steps] + [f"return {', '.join(self.outputs)},"]
+        return f"def program({', '.join(name for name, _ in self.inputs)}):" + "".join(
+            f"\n    {line}" for line in lines
+        )
+
+    def function(self):
+        namespace = dict(_NAMES)
+        exec(self.source, namespace)
+        return namespace["program"]
+
+    def cases(self):
+        return [[given.make(size) for _, given in self.inputs] for size in self.sizes]
+
+    def dynamic_shapes(self):
+        varying = [
+            {dim: torch.export.Dim.AUTO for dim, size in enumerate(given.shape) if size is None}
+            for _, given in self.inputs
+        ]
+        return tuple(varying) if len(self.sizes) > 1 else None
+
+    def __str__(self):
+        return "\n".join(
+            [*(f"# {name}: {given}" for name, given in self.inputs), f"# sizes: {self.sizes}", self.source]
+        )
+
+    def smaller(self):
+        """Programs with one part less."""
+        if len(self.sizes) > 1:
+            yield from (replace(self, sizes=(size,)) for size in self.sizes)
+        for name in self.outputs if len(self.outputs) > 1 else ():
+            yield replace(self, outputs=tuple(other for other in self.outputs if other != name))
+        for name, expression in reversed(self.steps):
+            others = tuple(step for step in self.steps if step[0] != name)
+            if not any(name in names_in(used) for _, used in others):
+                outputs = tuple(
+                    dict.fromkeys(names_in(expression)[0] if item == name else item for item in self.outputs)
+                )
+                yield replace(self, steps=others, outputs=outputs)
+        used = {*self.outputs, *(name for _, expression in self.steps for name in names_in(expression))}
+        if len(inputs := tuple(item for item in self.inputs if item[0] in used)) < len(self.inputs):
+            yield replace(self, inputs=inputs)
+
+
+def names_in(expression):
+    return re.findall(r"\b[xv]\d+\b", expression)
+
+
+def generate(seed):
+    chance = random.Random(seed)
+    sizes = tuple(chance.sample(SIZES[3:-2], 2)) if chance.random() < 0.25 else (chance.choice(SIZES),)
+    shape = _shape(chance)
+    while math.prod(size or max(sizes) for size in shape) > _MOST_ELEMENTS // 2:
+        shape = _shape(chance)
+    inputs = tuple((f"x{number}", _input(chance, shape, number)) for number in range(chance.randint(1, 3)))
+    program, usable = Program(inputs, sizes, (), ()), [name for name, _ in inputs]
+    states = _states(program)
+    for number in range(chance.randint(2, 9)):
+        (kind,) = chance.choices(list(STEPS), [_WEIGHTS.get(kind, 1) for kind in STEPS])
+        for template in [template for template in chance.choices(STEPS[kind], k=4) for _ in range(6)]:
+            expression = _filled(chance, template, usable, states[0])
+            verdicts = {_try(expression, state, kind == "mutation") for state in states}
+            if "fails" not in verdicts and (kind != "mutation" or verdicts == {"exact"}):
+                program = replace(program, steps=(*program.steps, (f"v{number}", expression)))
+                usable += [f"v{number}"] * (verdicts == {"exact"} and kind != "rounded")
+                for state in states:
+                    state[f"v{number}"] = eval(expression, state)
+                break
+    used = {name for _, expression in program.steps for name in names_in(expression)}
+    outputs = [name for name, _ in program.steps if name not in used or chance.random() < 0.15]
+    return replace(program, outputs=tuple(outputs or usable[:1]))
+
+
+def _shape(chance):
+    shape = [chance.choice(SIZES[1:]) for _ in range(chance.choice([0, 1, 1, 2, 2, 2, 2, 3, 3, 4]))]
+    for _ in range(chance.choice([1, 1, 1, 2]) if shape else 0):
+        shape[chance.randrange(len(shape))] = None
+    return shape
+
+
+def _input(chance, shape, number):
+    if number and chance.random() < 0.5:  # one that broadcasts
+        shape = [1 if chance.random() < 0.3 else size for size in shape[chance.randint(0, len(shape)) :]]
+    layout = chance.choice(["dense", "dense", "dense", "transposed", "sliced"])
+    return Input(tuple(shape), chance.choice(DTYPES), layout, chance.randrange(10_000))
+
+
+def _states(program):
+    return [_NAMES | {name: tensor for (name, _), tensor in zip(program.inputs, case)} for case in program.cases()]
+
+
+def _filled(chance, template, usable, state):
+    a, b, c = chance.choices(usable, [2**age for age in range(len(usable))]) + chance.choices(usable, k=2)
+    d, e = (chance.randrange(max(state[a].ndim, 1)) for _ in range(2))
+    numbers = {"k": chance.randint(0, 3), "j": chance.randint(1, 3)}
+    return template.format(a=a, b=b, c=c, d=d, e=e, t=chance.choice(DTYPES), float=chance.choice(FLOATS), **numbers)
+
+
+def _try(expression, state, mutates):
+    """Whether a step "fails" in eager or is undefined, is "exact", or is "rounded"."""
+    operands = {name: state[name] for name in names_in(expression)}
+    if mutates and _overlaps(operands[names_in(expression)[0]]):
+        return "fails"
+    for name in re.findall(r"(\w+)\.long\(\)", expression):
+        if not operands[name].isfinite().all():
+            return "fails"
+    if ".to(" in expression and ".dtype" in expression and not _converts_safely(operands.values()):
+        return "fails"
+    wide = {name: x.double() if x.is_floating_point() else x for name, x in operands.items()}
+    try:
+        result, exact = (
+            eval(expression, _NAMES | (deepcopy(given) if mutates else given)) for given in (operands, wide)
+        )
+    except (RuntimeError, IndexError, ValueError, TypeError, stepwell.StepwellError):
+        return "fails"
+    if result.numel() > _MOST_ELEMENTS or result.ndim > 5:
+        return "fails"
+    finite = result.double().nan_to_num(0, 0, 0)
+    is_small = bool((finite.abs() <= _LARGEST).all() and (finite * 4 % 1 == 0).all())
+    is_exact = torch.allclose(result.double(), exact.double(), rtol=0, atol=0, equal_nan=True)
+    return "exact" if is_small and is_exact else "rounded"
+
+
+def _converts_safely(operands):
+    """A float that no integer dtype holds converts to what the machine likes."""
+    floats = [x for x in operands if x.is_floating_point()]
+    return len(floats) == len(operands) or all(((x >= 0) & (x < 128)).all() for x in floats)
+
+
+def _overlaps(x):
+    offsets = torch.arange(x.untyped_storage().nbytes() // x.element_size()).as_strided(x.shape, x.stride())
+    return offsets.unique().numel() < x.numel()

@@ -1,0 +1,152 @@
+"""Compiles random programs with random options, compares each engine with eager, and shrinks what fails.
+
+python tests/fuzz/run.py --count 1000
+python tests/fuzz/run.py --start 417 --count 1
+"""
+
+import argparse
+import random
+import re
+import sys
+import time
+import traceback
+import warnings
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+sys.path[:0] = [str(Path(__file__).parents[1])]
+
+import torch
+from fuzz.programs import generate
+from harness import DEVICE, ENGINES, _compare, forcing, on_device
+from stepwell import StepwellError
+from stepwell.compiler import Options, compile_program
+from stepwell.dialects.program import main_of, ranges_of
+from stepwell.dialects.text import parse_module, print_module, verify
+from stepwell.lowering.importer import read_program
+from stepwell.lowering.scatter.choose import STRATEGIES
+from stepwell.runtime.cutedsl import cutedsl_version
+
+_SCHEDULES = [("loop", (1, 32)), ("loop", (4, 8)), ("split", (1, 64)), ("split", (2, 32))]
+_REFUSED_SCHEDULE = re.compile(r"cannot be split|needs the block strategy")
+_GUARDS = re.compile(
+    r"expected shape|traced assuming|was traced for|must be (at least|at most|between|a multiple)|at these sizes"
+)
+
+
+class Untraceable(Exception):
+    """PyTorch cannot export the program, so there is nothing to compile."""
+
+
+def options_for(seed):
+    chance = random.Random(f"options {seed}")
+    return {
+        "backend": chance.choice(["triton", "cutedsl"]) if cutedsl_version() else "triton",
+        "numerics": chance.choice(["fused", "fused", "eager"]),
+        "deterministic": chance.random() < 0.15,
+        "scatter": chance.choice(["auto", *STRATEGIES]),
+        "schedule": chance.choice(_SCHEDULES) if chance.random() < 0.3 else None,
+    }
+
+
+def check(program, options, thorough=False):
+    """Raises if a result is wrong. `thorough` also parses each dump back, and assembles the kernels."""
+    function, (traced, *others) = program.function(), program.cases()
+    try:
+        imported = read_program(function, tuple(on_device(traced)), program.dynamic_shapes())
+    except StepwellError as error:
+        raise Untraceable if "torch.export failed" in str(error) else error from error
+    if _has_mistraced_strides(imported, function(*on_device(traced))):
+        copy = "{}.clone(memory_format=torch.contiguous_format)"
+        copies = tuple((f"v{100 + at}", copy.format(name)) for at, name in enumerate(program.outputs))
+        return check(replace(program, steps=program.steps + copies, outputs=tuple(dict(copies))), options, thorough)
+
+    def after_pass(_, module):
+        verify(module)
+        if thorough:
+            text = print_module(module)
+            assert print_module(parse_module(text)) == text, "a dump does not parse back to itself"
+
+    options = dict(options)
+    schedule = options.pop("schedule")
+    for engine in ENGINES:
+        chosen = Options(engine=engine, pipeline=schedule and forcing(*schedule), **options)
+        try:
+            compiled = compile_program(imported, chosen, after_pass=after_pass if engine == ENGINES[0] else None)
+        except StepwellError as error:
+            if schedule and _REFUSED_SCHEDULE.search(str(error)):
+                return check(program, options | {"schedule": None}, thorough)
+            raise
+        _compare(compiled, function, imported, traced, None)
+        for case in others:
+            if _passes_the_guards(compiled, case):
+                _compare(compiled, function, imported, case, None)
+    if thorough and DEVICE.type == "cpu":
+        compiled.build(90)
+
+
+def _has_mistraced_strides(imported, results):
+    """Results get the strides that PyTorch's tracer records, and for some indexing those are not eager's."""
+    ranges, types = ranges_of(imported.module), main_of(imported.module).function_type.outputs
+    return any(
+        size > 1 and result.numel() and not result.is_contiguous() and ranges.hint(traced) != stride
+        for type_, result in zip(types, results)
+        for size, traced, stride in zip(result.shape, type_.strides, result.stride())
+    )
+
+
+def _passes_the_guards(compiled, case):
+    try:
+        compiled(*on_device(case))
+    except StepwellError as error:
+        if _GUARDS.search(str(error)):
+            return False
+        raise
+    return True
+
+
+def failure_of(program, options, thorough=False):
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            check(program, options, thorough)
+    except Exception as error:
+        return error
+    return None
+
+
+def shrink(program, options, error, thorough=False):
+    """A program that fails as this one does, and from which no part can be taken."""
+    for smaller in program.smaller():
+        if type(again := failure_of(smaller, options, thorough)) is type(error):
+            return shrink(smaller, options, again, thorough)
+    return program, error
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--start", type=int, default=0, help="the first seed")
+    parser.add_argument("--count", type=int, default=100)
+    parser.add_argument("--seconds", type=float, default=float("inf"), help="stop early after this long")
+    parser.add_argument("--thorough-every", type=int, default=10, metavar="N", help="parse and assemble each Nth")
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    tally, deadline = Counter(), time.monotonic() + arguments.seconds
+    for seed in range(arguments.start, arguments.start + arguments.count):
+        program, options, thorough = generate(seed), options_for(seed), seed % arguments.thorough_every == 0
+        error = failure_of(program, options, thorough)
+        outcome = "right" if error is None else "not exported" if isinstance(error, Untraceable) else "failed"
+        tally[outcome] += 1
+        if outcome == "failed":
+            program, error = shrink(program, options, error, thorough)
+            where = traceback.extract_tb(error.__traceback__)[-1]
+            print(f"# seed {seed}: {options}\n{program}")
+            print(f"# {where.filename}:{where.lineno}: {error!r:.400}\n", flush=True)
+        if time.monotonic() > deadline:
+            break
+    print(f"seeds {arguments.start} to {seed} on {', '.join(ENGINES)}:", dict(tally))
+    return 1 if tally["failed"] else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

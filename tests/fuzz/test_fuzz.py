@@ -1,0 +1,56 @@
+"""A few random programs, and proof that the fuzzer finds faults. `run.py` runs any number."""
+
+import pytest
+from fuzz.programs import generate
+from fuzz.run import Untraceable, failure_of, options_for, shrink
+from harness import ENGINES
+from stepwell.lowering import simplify
+from stepwell.lowering.decompose.aliases import Alias
+from stepwell.lowering.tile.indices import Indices
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_random_program_matches_eager(seed):
+    program = generate(seed)
+    error = failure_of(program, options_for(seed), thorough=seed % 10 == 0)
+    assert error is None or isinstance(error, Untraceable), f"{program}\n{error!r}"
+
+
+def lose_writes_to_parts(monkeypatch):
+    write = Alias.write
+    monkeypatch.setattr(Alias, "write", lambda self, *given: write(self, *given) if self.is_whole else None)
+
+
+def take_one_for_the_identity_of_subtraction(monkeypatch):
+    monkeypatch.setitem(simplify._RIGHT_IDENTITIES, "sub", 1)
+    monkeypatch.setitem(simplify._INTEGER_IDENTITIES, "sub", 1)
+
+
+def forget_the_masks_of_tails(monkeypatch):
+    monkeypatch.setattr(Indices, "require", lambda *_: None)
+
+
+@pytest.mark.parametrize(
+    ("plant", "sign"),
+    [
+        (lose_writes_to_parts, "::2].zero_()"),
+        (take_one_for_the_identity_of_subtraction, " - 1"),
+        (forget_the_masks_of_tails, "cumsum"),
+    ],
+)
+def test_a_planted_fault_is_found_and_shrunk(plant, sign, monkeypatch):
+    """`sign` only saves time, by skipping the programs that cannot show the fault."""
+    if plant is forget_the_masks_of_tails and "gpu" in ENGINES:
+        pytest.skip("it would write out of bounds")
+    plant(monkeypatch)
+    for seed in range(500):
+        program, options = generate(seed), options_for(seed)
+        error = failure_of(program, options) if sign in program.source else None
+        if error is not None and not isinstance(error, Untraceable):
+            break
+    else:
+        pytest.fail("no program showed the fault")
+    shrunk, _ = shrink(program, options, error)
+    assert len(shrunk.steps) <= 3
+    monkeypatch.undo()
+    assert failure_of(shrunk, options) is None
