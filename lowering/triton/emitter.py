@@ -267,9 +267,8 @@ class _Function(FunctionPrinter):
     def _kernel_lookback(self, op: kernel.LookbackOp) -> None:
         waits = []
         for pointer in self._slot(op):  # all words are requested before the first is awaited
-            self.line(
-                f"{(word := self.fresh('word'))} = {self.file.helper('peek')}({pointer}, {ast.unparse(self.of(op.mask))})"
-            )
+            word = self.fresh("word")
+            self.assign([word], fill(f"{self.file.helper('peek')}({pointer}, a)", self.of(op.mask)))
             waits.append(fill(f"{self.file.helper('wait')}({pointer}, {word})"))
         for value in op.values:
             dtype = dtype_of(value)

@@ -8,7 +8,7 @@ from .tiles import INTEGERS, Dtype, Lane, Tile, alike, inline_asm, pack, unpack
 
 
 def map_asm(asm: str, constraints: str, operands: Sequence[Tile], dtypes: Sequence[Dtype], count: int) -> list[Tile]:
-    """A tile for each of `dtypes`. A run takes `count` lanes of each operand, and the last lane fills up a short one."""
+    """A tile for each of `dtypes`. A run takes `count` lanes of each operand, and the last lane pads a short one."""
     tiles = alike(*operands)
     length = len(tiles[0].lanes)
     layouts = [_registers(dtype, count) for dtype in dtypes]
