@@ -10,9 +10,11 @@ if TYPE_CHECKING:
     from .lowering.scripting import default_pipeline
     from .ops import associative_scan, inline_asm_elementwise
     from .runtime.artifact import load
+    from .templates import Template
 
 __all__ = [
     "StepwellError",
+    "Template",
     "associative_scan",
     "compile",
     "default_pipeline",
@@ -26,6 +28,7 @@ __all__ = [
 # Imported on first use, since torch and xDSL take seconds to load and not every use needs them.
 _HOMES = dict.fromkeys(__all__, ".compiler") | {
     "StepwellError": ".ir.errors",
+    "Template": ".templates",
     "associative_scan": ".ops",
     "inline_asm_elementwise": ".ops",
     "load": ".runtime.artifact",

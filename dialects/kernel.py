@@ -93,7 +93,8 @@ class FuncOp(Op):
     traits = traits_def(IsolatedFromAbove(), NoTerminator())
 
     def check(self) -> None:
-        require(bool(self.threads) == (self.backend == "cutedsl"), "a CuteDSL kernel, and no other, has a layout")
+        is_distributed = self.backend == "cutedsl" and self.strategy != "template"
+        require(bool(self.threads) == is_distributed, "a generated CuteDSL kernel, and no other, has a layout")
         if self.threads:
             is_whole = min(self.threads) > 0 and math.prod(self.threads) == 32 * self.warps
             require(is_whole and self.vector_axis < len(self.threads), "the layout must place each thread once")

@@ -22,6 +22,7 @@ from ..ir.types import TensorType, dtype_of, shape_of
 from . import aten, host, kernel, prim, scalar
 from .inline_asm import InlineAsmOp
 from .program import kernels_of, main_of, ranges_of
+from .template import SplicedOp, TemplateOp
 
 _STRING_OR_COMMENT = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?|//.*')
 _OP_NAME = re.compile(r"(?<![!@#\w.])(?:aten|scalar|prim|kernel|host|func|scf|builtin)\.\w+")
@@ -31,7 +32,9 @@ _MOST_CORNERS = 4096
 FORMAT_VERSION = 1
 FORMAT_ATTRIBUTE = "stepwell.format"
 _SCALAR = Dialect("scalar", [*scalar.SCALAR.operations, InlineAsmOp])
-DIALECTS = (aten.ATEN, _SCALAR, prim.PRIM, kernel.KERNEL, host.HOST)
+_PRIM = Dialect("prim", [*prim.PRIM.operations, TemplateOp], list(prim.PRIM.attributes))
+_KERNEL = Dialect("kernel", [*kernel.KERNEL.operations, SplicedOp], list(kernel.KERNEL.attributes))
+DIALECTS = (aten.ATEN, _SCALAR, _PRIM, _KERNEL, host.HOST)
 
 
 def make_context() -> Context:

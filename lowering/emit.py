@@ -4,9 +4,12 @@ from typing import Any
 
 from ..dialects import kernel
 from .cutedsl import emitter as cutedsl
+from .cutedsl.template_emitter import emit_template
 from .triton import emitter as triton
 
 
 def emit_kernel(function: kernel.FuncOp) -> dict[str, Any]:
     """The fields of a `runtime.report.Kernel`."""
+    if function.strategy == "template":
+        return emit_template(function)
     return (cutedsl if function.backend == "cutedsl" else triton).emit_kernel(function)

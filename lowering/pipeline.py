@@ -3,6 +3,7 @@
 from xdsl.passes import ModulePass
 
 from .cutedsl.distribute import Distribute
+from .cutedsl.splice import SpliceHooks
 from .decompose import Decompose
 from .fuse import Fuse
 from .outline import Outline
@@ -30,9 +31,10 @@ _IN_ORDER: tuple[type[ModulePass], ...] = (
     WriteInPlace,
     Tile,
     Distribute,
+    SpliceHooks,
     PlanMemory,
 )
-_REQUIRED = (Decompose, LowerScatter, Fuse, Outline, Schedule, Tile, Distribute)
+_REQUIRED = (Decompose, LowerScatter, Fuse, Outline, Schedule, Tile, Distribute, SpliceHooks)
 PASSES = {step.name: step for step in _IN_ORDER}
 
 

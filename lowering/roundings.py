@@ -14,6 +14,7 @@ from xdsl.passes import ModulePass
 from ..dialects import prim, scalar
 from ..dialects.inline_asm import InlineAsmOp
 from ..dialects.program import compiled_blocks
+from ..dialects.template import hook_blocks
 from ..ir.builder import Builder, erase_unused, replace
 from ..ir.dtypes import DType
 from ..ir.types import dtype_of, shape_of, tensor_type
@@ -29,7 +30,7 @@ class PinRoundings(ModulePass):
     everywhere: bool = False
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for block in compiled_blocks(op):
+        for block in (inner for outer in compiled_blocks(op) for inner in (outer, *hook_blocks(outer))):
             observed: set[SSAValue] = set()
             for inner in filter(is_fusible, reversed(block.ops)):
                 is_pinned = self.everywhere or not observed.isdisjoint(inner.results)
@@ -60,12 +61,12 @@ class ElideRoundings(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for block in compiled_blocks(op):
-            for fusion in block.ops:
-                if isinstance(fusion, prim.FusionOp):
-                    for inner in fusion.block.ops:
-                        if isinstance(inner, scalar.CastOp) and dtype_of(inner.result) is DType.f32:
-                            _elide(inner)
-                    erase_unused(fusion.block)
+            fused = [fusion.block for fusion in block.ops if isinstance(fusion, prim.FusionOp)]
+            for body in (*fused, *hook_blocks(block)):
+                for inner in body.ops:
+                    if isinstance(inner, scalar.CastOp) and dtype_of(inner.result) is DType.f32:
+                        _elide(inner)
+                erase_unused(body)
 
 
 def _elide(widening: scalar.CastOp) -> None:

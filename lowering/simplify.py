@@ -10,6 +10,7 @@ from xdsl.passes import ModulePass
 
 from ..dialects import prim, scalar
 from ..dialects.program import compiled_blocks, ranges_of
+from ..dialects.template import hook_blocks
 from ..ir.builder import Builder, erase_unused, replace
 from ..ir.layout import compose
 from ..ir.op import source_of, structural_key
@@ -29,6 +30,8 @@ class Simplify(ModulePass):
         ranges = ranges_of(op)
         for block in compiled_blocks(op):
             simplify_block(block, ranges)
+            for hook in hook_blocks(block):
+                simplify_block(hook, ranges)
             flipped = [scan for scan in block.ops if isinstance(scan, prim.ScanOp) and _is_read_backwards(scan)]
             for scan in flipped:
                 _reverse(scan)

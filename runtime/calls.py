@@ -10,6 +10,7 @@ from torch import Tensor
 from .. import torch_api
 from ..ir.errors import StepwellError
 from ..tensor_memory import fill
+from .templates import run_traced
 
 Function = Callable[..., Any]
 
@@ -82,6 +83,7 @@ _HIGHER_ORDER: dict[str, Function] = {
     "wrap_with_autocast": _with_autocast,
     "wrap_with_set_grad_enabled": _with_grad_mode,
     "associative_scan": scan_slices,
+    "template": run_traced,
 }
 
 

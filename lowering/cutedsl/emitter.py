@@ -23,7 +23,7 @@ from .shared_memory import cluster_reductions, plan_shared_memory
 
 TYPE_NAMES = {DType.i1: "Boolean", DType.bf16: "BFloat16"}
 TYPE_NAMES = {dtype: TYPE_NAMES.get(dtype, dtype.torch_name.title()) for dtype in DType if dtype.is_computable}
-_RESERVED = {"cute", "sw", "math", "layout", "cluster", "launch", "blocks", "stream", *TYPE_NAMES.values()}
+_RESERVED = {"cute", "sw", "layout", "cluster", "launch", "blocks", "stream", *TYPE_NAMES.values()}
 
 
 def emit_kernel(function: kernel.FuncOp) -> dict[str, Any]:
@@ -64,7 +64,6 @@ class SourceFile:
         self.names = Names(_RESERVED)
         self.definitions: list[str] = []
         self.types: set[str] = set()
-        self.uses_math = False
         self._combines: dict[Hashable, str] = {}
 
     def type_name(self, dtype: DType) -> str:
@@ -80,10 +79,7 @@ class SourceFile:
         return f"*{self.stored_type(kernel.element_type(value))}" if is_buffer else self.type_name(dtype_of(value))
 
     def literal(self, value: Number) -> ast.expr:
-        if math.isfinite(value):
-            return fill(repr(value))
-        self.uses_math = True
-        return fill("math.nan" if math.isnan(value) else "math.inf" if value > 0 else "-math.inf")
+        return fill(repr(value) if math.isfinite(value) else f"float('{value}')")
 
     def combine(self, op: Operation) -> str:
         """The name of a function for the combine region of `op`."""
@@ -99,8 +95,7 @@ class SourceFile:
         return self._combines[key]
 
     def text(self, *parts: str) -> str:
-        imports = ["import math", ""] * self.uses_math
-        imports += [f"from cutlass import {', '.join([*sorted(self.types), 'cute'])}"]
+        imports = [f"from cutlass import {', '.join([*sorted(self.types), 'cute'])}"]
         imports += ["from stepwell.runtime.cutedsl import device as sw"]
         return "\n\n\n".join(["\n".join(imports), *self.definitions, *parts]) + "\n"
 

@@ -7,6 +7,7 @@ from xdsl.ir import Attribute, Block, Operation
 
 from ...dialects import host, prim
 from ...dialects.aten import AtenCallOp
+from ...dialects.template import TEMPLATE_CALLEE
 from ...ir.builder import erase, erase_unused, terminator
 from ...ir.errors import StepwellError
 from ...ir.literals import Ref, leaves
@@ -24,6 +25,7 @@ from .reshapes import note_possible_sharing
 from .results import finish
 from .schemas import Schema, schema_of
 from .scope import Entry, Scope, in_memory, sizes_of
+from .templates import lower_template
 from .tensors import Unsupported
 
 
@@ -64,7 +66,7 @@ def _keep(scope: Scope, op: Operation) -> None:
 
 def _translate(scope: Scope, op: AtenCallOp) -> None:
     schema = schema_of(op.callee)
-    results = _control_flow(scope, op, schema) or _lower(scope, op, schema)
+    results = _template(scope, op) or _control_flow(scope, op, schema) or _lower(scope, op, schema)
     if len(results) != len(op.results):
         raise StepwellError(f"{op.callee} has {len(results)} results, not {len(op.results)}", source_of(op))
     if schema.may_copy:
@@ -94,6 +96,12 @@ def _lower(scope: Scope, op: AtenCallOp, schema: Schema) -> Sequence[Entry]:
     except (IndexError, TypeError) as error:  # tracing has checked the arguments, but they can be edited since
         message = f"{op.callee} cannot be compiled with these arguments and result types: {error!r}"
         raise StepwellError(message, source_of(op)) from error
+
+
+def _template(scope: Scope, op: AtenCallOp) -> Sequence[Entry] | None:
+    if op.callee != TEMPLATE_CALLEE:
+        return None
+    return lower_template(scope, op, lambda hook: _sweep(hook, scope.graph.ranges, scope.known_sizes))
 
 
 def _control_flow(scope: Scope, op: AtenCallOp, schema: Schema) -> Sequence[Entry] | None:

@@ -109,9 +109,9 @@ def _as_module(function: Any) -> torch.nn.Module:
         return function(*args, **kwargs)
 
     if isinstance(function, FunctionType):
-        entry = _named_forward(function)
+        entry = named_forward(function)
     elif owner is not None and isinstance(function.__func__, FunctionType):
-        entry = MethodType(_named_forward(function.__func__), owner)
+        entry = MethodType(named_forward(function.__func__), owner)
     else:
         entry = forward
         if _has_signature(function):
@@ -122,7 +122,7 @@ def _as_module(function: Any) -> torch.nn.Module:
     return module
 
 
-def _named_forward(function: FunctionType) -> FunctionType:
+def named_forward(function: FunctionType) -> FunctionType:
     """Export records source lines only from frames that are named `forward`."""
     code = function.__code__.replace(co_name="forward")
     clone = FunctionType(code, function.__globals__, "forward", function.__defaults__, function.__closure__)

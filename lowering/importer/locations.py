@@ -10,7 +10,7 @@ from xdsl.dialects.builtin import FileLineColLoc, IntAttr, StringAttr
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _HERE = os.path.dirname(__file__)
-_OPS = [os.path.normpath(f"{_HERE}/../../{name}") for name in ("ops.py", "asm_operator.py", "torch_api.py")]
+_OPS = [os.path.normpath(f"{_HERE}/../../{name}.py") for name in ("ops", "asm_operator", "templates", "torch_api")]
 _OURS = (os.path.dirname(torch.__file__) + os.sep, _HERE + os.sep, *_OPS)
 # A .pt2 may come from a machine where torch lies elsewhere.
 _NOT_WRITTEN_BY_USER = re.compile(r"-packages[/\\]torch[/\\]|^<eval_with_key|^<frozen |python3\.\d+[/\\]\w+\.py$")

@@ -10,6 +10,7 @@ from xdsl.ir import Block, BlockArgument, Region, SSAValue
 from ... import torch_api
 from ...dialects import host
 from ...dialects.text import new_module
+from ...ir.builder import terminator
 from ...ir.errors import StepwellError
 from ...ir.literals import Ref, leaves
 from ...ir.op import name_value
@@ -17,6 +18,7 @@ from .arguments import literal
 from .containers import nest, rebuilder
 from .graph import GraphImporter
 from .guards import import_guard
+from .hooks import outline_hooks
 from .program import Program
 from .sizes import Sizes
 from .trace import Trace, parameters
@@ -62,6 +64,8 @@ def import_trace(trace: Trace) -> Program:
             outputs[position] = Ref(len(results))
             results.append(output)
     block.add_op(func.ReturnOp(*results))
+    outline_hooks(block)
+    results = list(terminator(block).operands)
 
     signature = host.SignatureOp.make(
         device=importer.device,

@@ -17,14 +17,16 @@ from ...ir.errors import StepwellError
 from ..report import ALIGNMENT, Kernel
 from . import ENTRY, OLDEST_ARCHITECTURE
 
+_OLDEST_WITH_CLUSTERS = 90
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
 _lock = threading.Lock()  # CuteDSL traces through global state
 
 
 def compile_object(kernel: Kernel, path: Path, arch: int, unaligned: tuple[int, ...], flags: str = "") -> bytes:
     """`path` holds the kernel's source, and `unaligned` lists the pointers of which no alignment may be assumed."""
-    if arch < OLDEST_ARCHITECTURE:
-        raise StepwellError(f"{kernel.name} is a CuteDSL kernel, which needs sm_{OLDEST_ARCHITECTURE} or later")
+    if arch < (oldest := _OLDEST_WITH_CLUSTERS if kernel.strategy == "cluster" else OLDEST_ARCHITECTURE):
+        advice = "compile the program for that GPU, or with backend='triton'"
+        raise StepwellError(f"the CuteDSL kernel {kernel.name} needs sm_{oldest} or later, not sm_{arch}; {advice}")
     options = f"--enable-tvm-ffi --gpu-arch sm_{arch}{'a' * (arch >= 90)} {flags}"
     if registers := kernel.options.get("registers"):
         options += f" --ptxas-options '--maxrregcount={registers} --override-directive-values'"
@@ -34,7 +36,8 @@ def compile_object(kernel: Kernel, path: Path, arch: int, unaligned: tuple[int, 
         try:
             with _imported(path) as module, warnings.catch_warnings():
                 warnings.filterwarnings("ignore", message=".*is deprecated")  # names that older releases need
-                compiled: Any = cute.compile(getattr(module, ENTRY), *_stand_ins(kernel, unaligned), options=options)
+                entry = getattr(module, kernel.options.get("entry", ENTRY))
+                compiled: Any = cute.compile(entry, *_stand_ins(kernel, unaligned), options=options)
         except StepwellError:
             raise
         except Exception as error:

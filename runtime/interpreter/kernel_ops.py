@@ -14,11 +14,13 @@ from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects import kernel, scalar
+from ...dialects.template import SplicedOp
 from ...ir.errors import StepwellError
 from ...ir.types import dtype_of, shape_of
 from .arithmetic import Combine, function_of
 from .buffers import Buffer, Turn, check_vectors
 from .memory import poison, torch_dtype
+from .template_ops import run_spliced
 
 _CPU = torch.device("cpu")
 _PROGRAM_ID = 0  # its register
@@ -49,10 +51,10 @@ class KernelProgram:
         steps = []
         for op in block.ops:
             sources = [_PROGRAM_ID] if isinstance(op, kernel.ProgramIdOp) else self._registers_of(op.operands)
-            if isinstance(op, scf.YieldOp):
+            if isinstance(op, scf.YieldOp | scalar.YieldOp):
                 yielded = sources
                 continue
-            has_blocks = isinstance(op, scf.ForOp | scf.IfOp)
+            has_blocks = isinstance(op, scf.ForOp | scf.IfOp | SplicedOp)
             closure = self._control_flow(op) if has_blocks else _closure(op)
             if isinstance(op, kernel.LoadOp | kernel.StoreOp | kernel.AtomicOp) and op.width > 1:
                 check = partial(_check_width, op.width, self.vector_axis)
@@ -75,6 +77,9 @@ class KernelProgram:
 
     def _control_flow(self, op: Operation) -> Closure:
         bodies = [self._compile(region.block if region.blocks else Block()) for region in op.regions]
+
+        if isinstance(op, SplicedOp):
+            return partial(run_spliced, op, bodies)
 
         def branch(registers: Registers, condition: Tensor) -> Running:
             return (yield from bodies[0 if condition else 1](registers, ()))

@@ -4,11 +4,13 @@ from .arithmetic import abs, libdevice, maximum, minimum, ptx, quot, rem, where
 from .layout import Layout, program_id, turns
 from .memory import atomic, load, opaque, prefetch, raise_flag, shared, store, update
 from .reduction import Cluster, reduce
+from .templates import Hook, tensor
 from .tiles import Tile, full, inline_asm, tile
 from .user_asm import map_asm
 
 __all__ = [
     "Cluster",
+    "Hook",
     "Layout",
     "Tile",
     "abs",
@@ -30,6 +32,7 @@ __all__ = [
     "rem",
     "shared",
     "store",
+    "tensor",
     "tile",
     "turns",
     "update",

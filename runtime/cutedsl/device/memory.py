@@ -6,7 +6,7 @@ from typing import Any
 from cutlass import Boolean, Int32, Int64, cute
 
 from .lanes import Lane, lazy
-from .tiles import INTEGERS, Dtype, Tile, broadcast, full, inline_asm, pack, tile, unpack
+from .tiles import INTEGERS, Dtype, Tile, alike, broadcast, full, inline_asm, pack, tile, unpack
 
 Pointer = Any  # a cute.Pointer
 
@@ -42,8 +42,8 @@ class _Access:
     """The vectors in which a thread touches `pointer[offset]`. They are narrower where the pointer is not aligned."""
 
     def __init__(self, pointer: Pointer, offset: Tile, mask: Tile | None, width: int) -> None:
-        self.pointer, self.offset = pointer, offset
-        self.mask = mask if mask is None else broadcast(mask, offset.shape)
+        self.pointer = pointer
+        self.offset, self.mask = (offset, None) if mask is None else alike(offset, mask)
         self.space = "shared" if int(pointer.memspace) == _SHARED_SPACE else "global"
         lane_bits = pointer.dtype.width
         self.width = max(min(width, pointer.alignment * 8 // lane_bits), 1)
@@ -75,8 +75,8 @@ def load(pointer: Pointer, offset: Tile, mask: Tile | None = None, width: int = 
     text = f"ld.{access.space}{access.vector}.b{access.word_bits} {access.registers(0)}, [${access.words}];"
     results = [access.register] * access.words
     vectors = {first: instruction(text, results, [address], active) for first, address, active in access.vectors()}
-    lanes = lazy(len(offset.lanes), access.width, lambda first: unpack(vectors[first], pointer.dtype))
-    return Tile(lanes, pointer.dtype, offset.shape)
+    lanes = lazy(len(access.offset.lanes), access.width, lambda first: unpack(vectors[first], pointer.dtype))
+    return Tile(lanes, pointer.dtype, access.offset.shape)
 
 
 def store(pointer: Pointer, offset: Tile, value: Tile, mask: Tile | None = None, width: int = 1) -> None:
