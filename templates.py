@@ -135,7 +135,7 @@ def _read_signature(hook: Any, signature: Any) -> tuple[tuple[DType, ...], DType
             if len(dtypes) == len(found):
                 return tuple(dtypes[:-1]), dtypes[-1]
     raise StepwellError(
-        f"the hook {hook} needs dtypes that kernels compute in, given like ([torch.float32, torch.int32], torch.float32)"
+        f"the hook {hook} needs dtypes that kernels compute in, like ([torch.float32, torch.int32], torch.float32)"
     )
 
 

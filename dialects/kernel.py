@@ -153,10 +153,11 @@ class _AccessOp(Op):
     """An op that touches `buffer[offset]`, in the lanes where its mask, if it has one, holds.
 
     A `width` promises that each aligned group of so many lanes along the kernel's `vector_axis` has one mask, and lies
-    in memory in order, from an offset that is a multiple of the width.
+    in memory in order, from an offset that is a multiple of the width. A `ragged` mask may differ within a group.
     """
 
     width: Literal[1, 2, 4, 8, 16] = setting(1)
+    ragged: bool = setting(False)
 
     def check_access(self, value: SSAValue, mask: SSAValue | None) -> None:
         buffer, offset = self.operands[:2]

@@ -150,6 +150,8 @@ def test_distributed_ir_continues_to_the_same_kernels():
 
 # Clusters
 
+WITHOUT_SPLITTING = default_pipeline().replace("split-reductions,", "")  # which would take tests' few rows for itself
+
 
 @dataclass(frozen=True)
 class ForceCluster(ModulePass):
@@ -177,8 +179,9 @@ def test_a_cluster_reduces_twice(length, tile, blocks):
 
 
 @needs_clusters
-def test_long_rows_are_read_once_and_held_in_16_bits():
-    compiled = check(softmax, torch.randn(2, 32768).bfloat16(), backend="auto")
+@pytest.mark.parametrize("length", [32768, 20_011])
+def test_long_rows_are_read_once_and_held_in_16_bits(length):
+    compiled = check(softmax, torch.randn(3, length).bfloat16(), backend="auto", pipeline=WITHOUT_SPLITTING)
     (only,) = compiled.report.kernels
     assert (only.backend, only.strategy) == ("cutedsl", "cluster")
     assert widths_of(compiled) == [8, 8]
@@ -187,8 +190,10 @@ def test_long_rows_are_read_once_and_held_in_16_bits():
 
 @needs_clusters
 def test_rows_too_long_for_a_cluster_go_to_a_loop():
-    sizes = ({1: 8 * Dim("eighth")},)
-    compiled = lowered(softmax, torch.empty(300, 65536).bfloat16(), dynamic_shapes=sizes)
+    also = [(torch.randn(2, length),) for length in (4096, 4097, 32752, 32753)]
+    sizes = ({0: Dim("rows"), 1: Dim("length")},)
+    options = {"dynamic_shapes": sizes, "backend": "auto", "pipeline": WITHOUT_SPLITTING}
+    compiled = check(softmax, torch.randn(3, 20_000), also=also, **options)
     assert sorted(each.strategy for each in compiled.report.kernels) == ["block", "cluster", "loop"]
 
 

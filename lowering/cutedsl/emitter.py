@@ -18,7 +18,7 @@ from ...ir.op import source_of, structural_key
 from ...ir.origins import tracked
 from ...ir.types import dtype_of, shape_of
 from ..printing import FunctionPrinter, Names, describe, fill, listed
-from .distribute import is_replicated
+from .layout import is_replicated
 from .shared_memory import cluster_reductions, plan_shared_memory
 
 TYPE_NAMES = {DType.i1: "Boolean", DType.bf16: "BFloat16"}
@@ -171,6 +171,7 @@ class Printer(FunctionPrinter):
     def _access(self, function: str, op: Any, operands: list[ast.expr | None], first: str = "") -> ast.expr:
         given = [self.of(op.buffer), self.of(op.offset), *filter(None, operands)]
         width = f", width={op.width}" if getattr(op, "width", 1) > 1 else ""
+        width += ", ragged=True" * getattr(op, "ragged", False)
         return fill(f"sw.{function}({first}{', '.join('abcd'[: len(given)])}{width})", *given)
 
     def _kernel_load(self, op: kernel.LoadOp) -> None:

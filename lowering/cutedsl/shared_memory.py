@@ -9,6 +9,7 @@ from ...dialects import kernel
 from ...ir.types import dtype_of, shape_of
 from ..heuristics import VECTOR_BYTES
 from .hardware import WARP
+from .layout import holders
 
 _WORD, _BARRIER = 4, 8  # bytes
 
@@ -33,11 +34,6 @@ def plan_shared_memory(function: kernel.FuncOp) -> SharedMemory:
             starts[op] = math.ceil(end / VECTOR_BYTES) * VECTOR_BYTES
             end = starts[op] + size
     return SharedMemory(starts, end)
-
-
-def holders(function: kernel.FuncOp, size: int, axis: int) -> int:
-    """How many threads along an axis hold different lanes of a tile."""
-    return min(function.threads[axis], math.ceil(size / (function.vector if axis == function.vector_axis else 1)))
 
 
 def _bytes_for(op: Operation, function: kernel.FuncOp) -> int:

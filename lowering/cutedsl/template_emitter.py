@@ -40,7 +40,7 @@ def _emit(function: kernel.FuncOp, op: SplicedOp, template: Definition) -> dict[
     name, local = file.names.fresh(function.sym_name), Names(file.names.taken)
     functions = {hook: file.names.fresh(f"{hook}_hook") for hook in template.hooks}
     local.taken |= file.names.taken
-    variables = {value: local.fresh(value.name_hint) for value in function.body.block.args}
+    variables: dict[SSAValue, str] = {value: local.fresh(value.name_hint) for value in function.body.block.args}
     own = {op.operands[buffer.position] for buffer, _, _ in op.tensors}
     signature = {variables[value]: _parameter_type(file, value, value in own) for value in function.body.block.args}
 

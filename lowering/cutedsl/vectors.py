@@ -50,7 +50,10 @@ class Groups:
         return self[access.offset].step == 1
 
     def is_vector(self, access: Access) -> bool:
-        return self._is_aligned_run(self[access.offset]) and (access.mask is None or self[access.mask].step == 0)
+        return self._is_aligned_run(self[access.offset])
+
+    def is_ragged(self, access: Access) -> bool:
+        return access.mask is not None and self[access.mask].step != 0
 
     def _is_aligned_run(self, pattern: Pattern) -> bool:
         return pattern.step == 1 and pattern.multiple >= self.width

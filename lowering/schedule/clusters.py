@@ -13,30 +13,33 @@ _FEWEST_WARPS, _MOST_WARPS = 8, 16
 _REGISTERS = 64
 
 
-def choose_cluster(work: Workload) -> Choice | None:
-    """None where a cluster cannot be had, or would not pay."""
+def choose_cluster(work: Workload) -> tuple[Choice, int] | None:
+    """The schedule and the longest row that it holds, or None where a cluster cannot be had, or would not pay."""
     ops, target = list(work.kernel.block.ops), work.target
     if target.backend == "triton" or target.capability < FIRST_WITH_CLUSTERS or work.length <= LONGEST_BLOCK_ROW:
         return None
     if any(isinstance(op, prim.ScanOp | prim.SortOp | prim.ScatterOp) for op in ops):
         return None
     along = [access for access in work.main if access.step(work.ranges, ALONG)]
-    if not any(access.is_store for access in along) or not _has_whole_vectors(work):
+    if not any(access.is_store for access in along) or (shift := _room_to_shift(work)) is None:
         return None
     held = sum(access.type.dtype.itemsize for access in along if not access.is_store)
-    length = next_power_of_two(work.length)
+    length = next_power_of_two(work.length + shift)
     warps = length * next_power_of_two(max(held, 2)) // (WARP * _HELD_BYTES)  # in the whole cluster
     if warps > LARGEST_CLUSTER * _MOST_WARPS:
         return None
     blocks = clamp(warps // _FEWEST_WARPS, 2, LARGEST_CLUSTER)
     reason = f"{blocks} blocks hold each row together, so that it is read once"
     extras = {"cluster": blocks, "registers": _REGISTERS}
-    return Choice("cluster", (1, length // blocks), warps // blocks, reason, extras)
+    return Choice("cluster", (1, length // blocks), warps // blocks, reason, extras), length - shift
 
 
-def _has_whole_vectors(work: Workload) -> bool:
-    """A block at a ragged edge would go element by element, and its whole cluster would wait for it."""
+def _room_to_shift(work: Workload) -> int | None:
+    """Tiles start a little before rows that are not aligned. None if no one shift gives vectors to all accesses."""
     rows = [access for access in work.accesses if linear_terms(access.offset).get(ALONG) == 1]
-    vector = VECTOR_BYTES // min((access.type.dtype.itemsize for access in rows), default=1)
-    edges = [work.kernel.length, *(access.offset - ALONG for access in rows)]
-    return all(work.ranges.is_multiple(edge, vector) for edge in edges)
+    if not rows or any(access.step(work.ranges, ALONG) and access not in rows for access in work.main):
+        return None
+    vector = VECTOR_BYTES // min(access.type.dtype.itemsize for access in rows)
+    if not all(work.ranges.is_multiple(access.offset - rows[0].offset, vector) for access in rows):
+        return None
+    return 0 if work.ranges.is_multiple(rows[0].offset - ALONG, vector) else VECTOR_BYTES

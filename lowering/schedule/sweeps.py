@@ -39,8 +39,8 @@ class _Sweep:
         held = next_power_of_two(int(most) if is_nearly_known else self.work.length)
         held = max(held, 2) if held <= longest else min(longest, 4096)
         short = [replace(self._block(held), when=compare("le", length, held))] if least <= held else []
-        if most > held and self.is_inner and (cluster := choose_cluster(self.work)):
-            shorter, held = held, cluster.tile[1] * cluster.extras["cluster"]
+        if most > held and self.is_inner and (found := choose_cluster(self.work)):
+            shorter, (cluster, held) = held, found
             short.append(replace(cluster, when=compare("gt", length, shorter) & compare("le", length, held)))
         return short + (self._long_rows(compare("gt", length, held)) if most > held else [])
 

@@ -162,7 +162,7 @@ class _Elements:
     def _mask_splits_vectors(self, tensor: SSAValue, offset: Size, bounds: list[Bound]) -> bool:
         width, indices = VECTOR_BYTES // dtype_of(tensor).itemsize, self.indices
         if self.strategy.aligned(offset) is not None:
-            return True
+            return not isinstance(self.strategy, Cluster)  # whose vectors may be ragged
         for variable, lanes in indices.lanes.items():
             is_vector = linear_terms(offset).get(variable) == 1 and indices.ranges.is_multiple(offset - variable, width)
             if (

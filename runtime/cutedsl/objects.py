@@ -72,14 +72,14 @@ def _imported(path: Path) -> Iterator[Any]:
 def _stand_ins(kernel: Kernel, unaligned: tuple[int, ...]) -> list[Any]:
     """For the number of blocks, each parameter, and the stream."""
     import cutlass
-    from cutlass.cute import runtime
+    from cutlass.cute import AddressSpace, runtime
 
     def stand_in(position: int, name: str) -> Any:
         dtype = getattr(cutlass, name.removeprefix("*"))
         if not name.startswith("*"):
             return dtype(0)
         alignment = dtype.width // 8 if position in unaligned else ALIGNMENT
-        return runtime.make_ptr(dtype, 0, cutlass.cute.AddressSpace.gmem, assumed_align=alignment)
+        return runtime.make_ptr(dtype, 0, AddressSpace.gmem, assumed_align=alignment)
 
     parameters = [stand_in(position, name) for position, name in enumerate(kernel.signature.values())]
     return [cutlass.Int32(0), *parameters, runtime.make_fake_stream()]

@@ -57,7 +57,7 @@ class KernelProgram:
             has_blocks = isinstance(op, scf.ForOp | scf.IfOp | SplicedOp)
             closure = self._control_flow(op) if has_blocks else _closure(op)
             if isinstance(op, kernel.LoadOp | kernel.StoreOp | kernel.AtomicOp) and op.width > 1:
-                check = partial(_check_width, op.width, self.vector_axis)
+                check = partial(_check_width, op.width, self.vector_axis, op.ragged)
                 steps.append((check, False, False, self._registers_of([op.offset, *filter(None, [op.mask])]), []))
             steps.append((closure, has_blocks, isgeneratorfunction(closure), sources, self._registers_of(op.results)))
 
@@ -95,8 +95,8 @@ class KernelProgram:
         return loop if isinstance(op, scf.ForOp) else branch
 
 
-def _check_width(width: int, axis: int, offset: Tensor, mask: Tensor | None = None) -> None:
-    check_vectors(offset, mask, width, axis)
+def _check_width(width: int, axis: int, is_ragged: bool, offset: Tensor, mask: Tensor | None = None) -> None:
+    check_vectors(offset, None if is_ragged else mask, width, axis)
 
 
 @singledispatch

@@ -7,8 +7,9 @@ once. This way all the ops on one vector come together, just before its store, a
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cutlass._mlir import ir
+from cutlass._mlir import ir as _ir
 
+ir: Any = _ir  # its names come from a binary module, which type checkers cannot see into
 Lane = Any  # an MLIR value
 
 _DEEPEST = 40  # ops that may be put off in a row, since computing a lane recurses through them
@@ -17,7 +18,7 @@ _DEEPEST = 40  # ops that may be put off in a row, since computing a lane recurs
 class LazyLanes(Sequence[Lane]):
     def __init__(self, count: int, group: int, compute: Callable[[int], Sequence[Lane]], depth: int) -> None:
         self._count, self._group, self._compute, self.depth = count, group, compute, depth
-        self._home = ir.InsertionPoint.current.block  # type: ignore[attr-defined]
+        self._home = ir.InsertionPoint.current.block
         self._known: dict[int, tuple[Any, Sequence[Lane]]] = {}
 
     def __len__(self) -> int:
@@ -27,7 +28,7 @@ class LazyLanes(Sequence[Lane]):
         if isinstance(position, slice):
             return [self[each] for each in range(self._count)[position]]
         within = range(self._count)[position] % self._group
-        first, block = position - within, ir.InsertionPoint.current.block  # type: ignore[attr-defined]
+        first, block = position - within, ir.InsertionPoint.current.block
         # What was computed inside a branch or loop does not exist outside it.
         if first not in self._known or self._known[first][0] not in (self._home, block):
             self._known[first] = block, self._compute(first)

@@ -1,11 +1,14 @@
 """Accesses to global and shared memory. Each is one predicated instruction, so that a mask costs no branch."""
 
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial, reduce
 from typing import Any
 
-from cutlass import Boolean, Int32, Int64, cute
+from cutlass import Int32, Int64, cute
+from cutlass._mlir.dialects import scf
 
-from .lanes import Lane, lazy
+from .lanes import Lane, ir, lazy
 from .tiles import INTEGERS, Dtype, Tile, alike, broadcast, full, inline_asm, pack, tile, unpack
 
 Pointer = Any  # a cute.Pointer
@@ -41,12 +44,13 @@ def instruction(text: str, results: Sequence[Dtype], operands: Sequence[Tile], m
 class _Access:
     """The vectors in which a thread touches `pointer[offset]`. They are narrower where the pointer is not aligned."""
 
-    def __init__(self, pointer: Pointer, offset: Tile, mask: Tile | None, width: int) -> None:
+    def __init__(self, pointer: Pointer, offset: Tile, mask: Tile | None, width: int, is_ragged: bool = False) -> None:
         self.pointer = pointer
         self.offset, self.mask = (offset, None) if mask is None else alike(offset, mask)
         self.space = "shared" if int(pointer.memspace) == _SHARED_SPACE else "global"
         lane_bits = pointer.dtype.width
         self.width = max(min(width, pointer.alignment * 8 // lane_bits), 1)
+        self.is_ragged = is_ragged and self.width > 1
         self.word_bits = max(min(self.width * lane_bits, 32), lane_bits)
         self.words = self.width * lane_bits // self.word_bits
         self.register = INTEGERS[max(self.word_bits, 16)]
@@ -57,33 +61,65 @@ class _Access:
         return f"{{{names}}}" if self.words > 1 else names
 
     def vectors(self) -> Iterator[tuple[int, Tile, Tile | None]]:
-        """The first lane, the address and the mask of each."""
+        """The first lane and the address of each, and whether all its lanes take part."""
         for first in range(0, len(self.offset.lanes), self.width):
-            mask = self.mask if self.mask is None else self.mask.lane(first)
+            mask = self.mask and _join(operator.and_, self.mask.part(first, self.width if self.is_ragged else 1))
             yield first, address_of(self.pointer, self.offset.lane(first)), mask
 
-    def writes(self, value: Tile) -> Iterator[tuple[list[Tile], Tile | None]]:
-        """The address and words, and the mask, of each vector."""
+    def words_of(self, lanes: Tile) -> list[Tile]:
+        return [word.zero_extended(self.register) for word in pack(lanes, self.word_bits)]
+
+    def writes(self, value: Tile) -> Iterator[tuple[int, list[Tile], Tile | None]]:
+        """As `vectors`, with the words to write after each address."""
         value = broadcast(value, self.offset.shape)
         for first, address, mask in self.vectors():
-            words = pack(value.part(first, self.width), self.word_bits)
-            yield [address, *(word.zero_extended(self.register) for word in words)], mask
+            yield first, [address, *self.words_of(value.part(first, self.width))], mask
+
+    def cut(self, first: int) -> tuple[Tile, Tile, Tile]:
+        """Whether the mask cuts through a vector, and the offsets and masks of its lanes."""
+        assert self.mask is not None
+        offset, mask = (each.part(first, self.width) for each in (self.offset, self.mask))
+        return _join(operator.or_, mask) & ~_join(operator.and_, mask), offset, mask
 
 
-def load(pointer: Pointer, offset: Tile, mask: Tile | None = None, width: int = 1) -> Tile:
-    access = _Access(pointer, offset, mask, width)
+def _join(function: Callable[[Tile, Tile], Tile], condition: Tile) -> Tile:
+    return reduce(function, map(condition.lane, range(len(condition.lanes))))
+
+
+def _branch(condition: Tile, then: Callable[[], Sequence[Tile] | None], otherwise: Sequence[Tile] = ()) -> list[Tile]:
+    lanes = [each.lanes[0] for each in otherwise]
+    op: Any = scf.IfOp(condition.lanes[0], [lane.type for lane in lanes])
+    with ir.InsertionPoint(op.then_block):
+        scf.YieldOp([each.lanes[0] for each in then() or ()])
+    with ir.InsertionPoint(op.regions[1].blocks.append()):
+        scf.YieldOp(lanes)
+    return [Tile([result], each.dtype) for result, each in zip(op.results, otherwise)]
+
+
+def load(pointer: Pointer, offset: Tile, mask: Tile | None = None, width: int = 1, ragged: bool = False) -> Tile:
+    """Where a `ragged` mask cuts through a vector, its lanes go one by one."""
+    access, vectors = _Access(pointer, offset, mask, width, ragged), {}
     text = f"ld.{access.space}{access.vector}.b{access.word_bits} {access.registers(0)}, [${access.words}];"
-    results = [access.register] * access.words
-    vectors = {first: instruction(text, results, [address], active) for first, address, active in access.vectors()}
+    for first, address, active in access.vectors():
+        vectors[first] = instruction(text, [access.register] * access.words, [address], active)
+    for first, words in vectors.items() if access.is_ragged else ():
+        is_cut, *part = access.cut(first)
+        vectors[first] = _branch(is_cut, lambda part=part: access.words_of(load(pointer, part[0], part[1])), words)
     lanes = lazy(len(access.offset.lanes), access.width, lambda first: unpack(vectors[first], pointer.dtype))
     return Tile(lanes, pointer.dtype, access.offset.shape)
 
 
-def store(pointer: Pointer, offset: Tile, value: Tile, mask: Tile | None = None, width: int = 1) -> None:
-    access = _Access(pointer, offset, mask, width)
+def store(
+    pointer: Pointer, offset: Tile, value: Tile, mask: Tile | None = None, width: int = 1, ragged: bool = False
+) -> None:
+    access = _Access(pointer, offset, mask, width, ragged)
     text = f"st.{access.space}{access.vector}.b{access.word_bits} [$0], {access.registers(1)};"
-    for operands, active in access.writes(value):
+    for first, operands, active in access.writes(value):
         instruction(text, [], operands, active)
+        if access.is_ragged:
+            is_cut, offsets, masks = access.cut(first)
+            lanes = Tile(unpack(operands[1:], value.dtype), value.dtype, offsets.shape)
+            _branch(is_cut, partial(store, pointer, offsets, lanes, masks))
 
 
 def _atomic_suffix(access: _Access, combine: str, dtype: Dtype) -> str:
@@ -96,14 +132,14 @@ def update(combine: str, pointer: Pointer, offset: Tile, value: Tile, mask: Tile
     """An atomic whose result is not needed, which the thread does not wait for."""
     access = _Access(pointer, offset, mask, width)
     text = f"red.{_atomic_suffix(access, combine, value.dtype)} [$0], {access.registers(1)};"
-    for operands, active in access.writes(value):
+    for _, operands, active in access.writes(value):
         instruction(text, [], operands, active)
 
 
 def atomic(combine: str, pointer: Pointer, offset: Tile, value: Tile, mask: Tile | None = None) -> Tile:
     access = _Access(pointer, offset, mask, 1)
     text = f"atom.{_atomic_suffix(access, combine, value.dtype)} $0, [$1], $2;"
-    words = [instruction(text, [access.register], operands, active)[0] for operands, active in access.writes(value)]
+    words = [instruction(text, [access.register], operands, active)[0] for _, operands, active in access.writes(value)]
     return Tile(unpack(words, value.dtype), value.dtype, offset.shape)
 
 
@@ -126,7 +162,4 @@ def opaque(value: Tile, version: int) -> Tile:
 
 def raise_flag(pointer: Pointer, condition: Tile) -> None:
     """Sets a flag if the condition holds in any lane."""
-    anywhere = full(False, Boolean)
-    for position in range(len(condition.lanes)):
-        anywhere |= condition.lane(position)
-    store(pointer, full(0, Int64), full(1, Int32), anywhere)
+    store(pointer, full(0, Int64), full(1, Int32), _join(operator.or_, condition))

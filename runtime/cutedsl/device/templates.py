@@ -5,8 +5,8 @@ from typing import Any
 
 import cutlass
 from cutlass import Numeric, cute
-from cutlass._mlir import ir
 
+from .lanes import ir
 from .memory import Pointer
 from .tiles import Dtype, Tile, broadcast, full, tile
 
@@ -17,7 +17,7 @@ def tensor(pointer: Pointer, shape: Sequence[Any], strides: Sequence[Any]) -> An
 
 
 class Hook:
-    """A generated function, with the pointers and sizes that it needs. It can be passed to kernels and used in loops."""
+    """A generated function, with the pointers and sizes that it needs. It can be passed to kernels and into loops."""
 
     def __init__(self, function: Callable[..., Tile], dtypes: Sequence[Dtype], captured: Sequence[Any]) -> None:
         self.function, self.dtypes, self.captured = function, dtypes, captured

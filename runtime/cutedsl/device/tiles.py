@@ -8,10 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from cutlass import BFloat16, Boolean, Float16, Float32, Int8, Int16, Int32, Int64, Numeric, Uint8
-from cutlass._mlir import ir
 from cutlass._mlir.dialects import arith, llvm
 
-from .lanes import Lane, lazy
+from .lanes import Lane, ir, lazy
 
 Dtype = Any  # a CuteDSL type, such as Float32
 Shape = tuple[int, int]  # lanes along the layout's vector axis, which vary fastest, and across it
@@ -68,7 +67,8 @@ class Tile:
     __xor__, __rxor__ = _operators(None, arith.xori)
     __lshift__, __rlshift__ = _operators(None, arith.shli)
     __rshift__, __rrshift__ = _operators(None, arith.shrsi, arith.shrui)
-    __eq__, __ne__ = _comparison("OEQ", "eq", "eq"), _comparison("UNE", "ne", "ne")
+    __eq__: Callable[..., "Tile"] = _comparison("OEQ", "eq", "eq")  # type: ignore[assignment]
+    __ne__: Callable[..., "Tile"] = _comparison("UNE", "ne", "ne")  # type: ignore[assignment]
     __lt__, __le__ = _comparison("OLT", "slt", "ult"), _comparison("OLE", "sle", "ule")
     __gt__, __ge__ = _comparison("OGT", "sgt", "ugt"), _comparison("OGE", "sge", "uge")
     __hash__ = object.__hash__

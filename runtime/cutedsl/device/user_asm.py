@@ -38,7 +38,7 @@ def _registers(dtype: Dtype, count: int) -> list[Dtype]:
 
 def _packed(elements: Tile) -> list[Lane]:
     if _has_own_register(elements.dtype):
-        return elements.lanes
+        return list(elements.lanes)
     bits = _registers(elements.dtype, len(elements.lanes))[0].width
     return [word.lanes[0] for word in pack(elements, bits)]
 

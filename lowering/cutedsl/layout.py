@@ -1,0 +1,80 @@
+"""Choosing the one layout of a kernel's tiles, and the width of each access."""
+
+import math
+from collections.abc import Mapping
+
+from xdsl.ir import BlockArgument, SSAValue
+
+from ...dialects import kernel
+from ...ir.dtypes import DType
+from ...ir.symbolic import Shape
+from ...ir.types import shape_of
+from ..heuristics import VECTOR_BYTES
+from .hardware import FIRST_WITH_CLUSTERS, WARP
+from .vectors import Access, Groups
+
+WIDTHS = (16, 8, 4, 2)
+_SECTOR_BYTES = 32  # the least that memory delivers
+
+
+def holders(function: kernel.FuncOp, size: int, axis: int) -> int:
+    """How many threads along an axis hold different lanes of a tile."""
+    return min(function.threads[axis], math.ceil(size / (function.vector if axis == function.vector_axis else 1)))
+
+
+def is_replicated(function: kernel.FuncOp, value: SSAValue) -> bool:
+    """Whether several threads hold the same lanes."""
+    shape = shape_of(value) or [1] * len(function.threads)
+    return any(holders(function, size, axis) < function.threads[axis] for axis, size in enumerate(shape))
+
+
+def lay_out(function: kernel.FuncOp, shape: Shape, multiples: Mapping[SSAValue, int], capability: int) -> None:
+    """`shape` is that of the largest tile, and `multiples` says what divides each size."""
+    accesses = [op for op in function.body.walk() if isinstance(op, Access)]
+    largest = max((math.prod(shape_of(op.offset)) for op in accesses), default=0)
+    main = [op for op in accesses if math.prod(shape_of(op.offset)) == largest]
+
+    pairs = [Groups(function, multiples, axis, 2) for axis in range(len(shape))]
+    in_order = [sum(_itemsize(op) for op in main if groups.is_contiguous(op)) for groups in pairs]
+    axis = max(range(len(shape)), key=lambda axis: (in_order[axis], shape[axis] > 1, axis))
+    groups = {width: Groups(function, multiples, axis, width) for width in WIDTHS}
+    widths = {op: next((w for w in WIDTHS if _can_span(op, groups[w], function, capability)), 1) for op in accesses}
+
+    # No warp may be a copy of another: in place, it might read what that one has already written.
+    threads = min(WARP * function.warps, max(math.prod(shape), WARP))
+    vectors = [op for op in main if widths[op] > 1]
+    vector = min(
+        max((widths[op] for op in vectors), default=1),
+        max(math.prod(shape) // threads, 1),
+        # A thread that takes more than a sector of one tensor leaves gaps in what its warp touches at once.
+        min((_SECTOR_BYTES // _itemsize(op) for op in vectors), default=1),
+    )
+    layout = [threads]
+    if len(shape) == 2:
+        along = min(shape[axis] // vector, threads)
+        if min(in_order) > 0:  # an operand is transposed, so a warp must cover whole sectors along both axes
+            along = min(along, max(_SECTOR_BYTES // VECTOR_BYTES, min(map(_itemsize, main))))
+        along = max(along, threads // shape[1 - axis])
+        layout = [along, threads // along][:: -1 if axis else 1]
+
+    function.backend, function.threads = "cutedsl", layout
+    for key, value in {"warps": threads // WARP, "vector": vector, "vector_axis": axis}.items():
+        function.set(key, value)
+    for op in accesses:
+        op.set("width", min(widths[op], vector))
+        op.ragged = op.width > 1 and groups[op.width].is_ragged(op)
+
+
+def _itemsize(access: Access) -> int:
+    return kernel.element_type(access.buffer).itemsize
+
+
+def _can_span(access: Access, groups: Groups, function: kernel.FuncOp, capability: int) -> bool:
+    if groups.width * _itemsize(access) > VECTOR_BYTES or not groups.is_vector(access):
+        return False
+    is_global = isinstance(access.buffer, BlockArgument)
+    if isinstance(access, kernel.AtomicOp):
+        is_plain_sum = is_global and kernel.element_type(access.buffer) is DType.f32 and not access.result.uses
+        return is_plain_sum and capability >= FIRST_WITH_CLUSTERS and not groups.is_ragged(access)
+    # Elsewhere only the tile at an edge is slow without vectors, but a whole cluster would wait for it.
+    return not groups.is_ragged(access) or (is_global and function.cluster > 1)
