@@ -34,8 +34,9 @@ def ptx_of(form):
     lines.append(f"{form.opcode} first{'|second' * has_two}, {', '.join(names)};")
     if form.result.bits == 1:
         lines += ["selp.b64 result, 1, 0, first;", "@second or.b64 result, result, 2;" * has_two]
-    else:
-        lines.append(f"cvt.u64.u{max(form.result.bits, 16)} result, first;")
+    else:  # not by `cvt`, through which ptxas 12.8 folds the 1.0 of a `set` to 1
+        zeros = ", 0" * (64 // max(form.result.bits, 16) - 1)
+        lines.append(f"mov.b64 result, {{first{zeros}}};" if zeros else "mov.b64 result, first;")
     return f"{{ {' '.join(lines)} }}"
 
 
@@ -98,8 +99,8 @@ def _run(ptx, *operands):
     )
 
 
-def evaluated(form):
-    return _run(f"{ptx_of(form)} mov.b64 $0, result;", *operands_of(form))
+def evaluated(form, operands=None):
+    return _run(f"{ptx_of(form)} mov.b64 $0, result;", *(operands or operands_of(form)))
 
 
 def as_one_kernel(forms, device):

@@ -4,6 +4,7 @@ import pytest
 import stepwell
 import torch
 from ptx_forms import ALL_FORMS, as_one_kernel, disagreements, evaluated, operands_of, ptx_of
+from stepwell.ir.dtypes import DType
 from stepwell.runtime.assembler import complaints_about
 from stepwell.runtime.interpreter.ptx.table import FORMS, key_of
 
@@ -72,6 +73,24 @@ def test_matches_pytorch(opcode):
     if actual.is_floating_point():
         actual, expected = actual.double(), expected.double()
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("opcode", "operands", "expected"),
+    [
+        ("bfe.u64", (0x7FFFFFFFFFFFFC00, 0x1F, 0x8000), 0xFFFFFFFF),
+        ("mul.ftz.f16", (0x8400, 0x3BFF), 0x8000),
+        ("sub.f64", (0x9D83647F0A805E0D, 0x7FF6F940B49D7F41), 0x7FFEF940B49D7F41),
+        ("neg.f64", (0x7FF0300000000000,), 0x7FF8300000000000),
+        ("cvt.f64.f16", (0xFF43,), 0xFFFD0C0000000000),
+        ("cvt.rn.bf16.f64", (0x7FFAA94A116B2CA7,), 0x7FD5),
+        ("cvt.rm.ftz.f16.f32", (0x80000001,), 0x8001),
+        ("cvt.rna.tf32.f32", (0x7F800001,), 0x7F800000),
+    ],
+)
+def test_oddities_recorded_on_an_h200(opcode, operands, expected):
+    given = [torch.tensor([DType.i64.convert(value)]) for value in operands]
+    assert evaluated(FORMS[key_of(opcode)], given).item() % 2**64 == expected
 
 
 def run(text, *values):

@@ -100,9 +100,14 @@ def _ones(count: Tensor) -> Tensor:
     return torch.where(count > 63, -1, (1 << count.clamp(0, 63)) - 1)
 
 
+def _position(form: Form, value: Tensor) -> Tensor:
+    """PTX asks for one below 256. Of a larger one, only the 32-bit instructions ignore the rest."""
+    return value & 255 if form.type.bits == 32 else value
+
+
 @instruction("T T u32 u32", "bfe.{s32,s64,u32,u64}")
 def _extract_field(form: Form, a: Tensor, start: Tensor, length: Tensor) -> Tensor:
-    start, length, width = start & 255, length & 255, form.type.bits
+    start, length, width = _position(form, start), _position(form, length), form.type.bits
     inside = _ones(torch.minimum(length, width - start))
     sign = a >> (start + length - 1).clamp(0, width - 1) & (length > 0) & form.type.is_signed
     return a >> start.clamp(max=63) & inside | -sign & ~inside
@@ -110,6 +115,6 @@ def _extract_field(form: Form, a: Tensor, start: Tensor, length: Tensor) -> Tens
 
 @instruction("T T T u32 u32", "bfi.{b32,b64}")
 def _insert_field(form: Form, field: Tensor, base: Tensor, start: Tensor, length: Tensor) -> Tensor:
-    start, length = start & 255, length & 255
+    start, length = _position(form, start), _position(form, length)
     inside = _ones(start + length) & ~_ones(start)
     return field << start.clamp(max=63) & inside | base & ~inside

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .floats import MODES
-from .formats import ROUNDINGS, decode, encode, exact_sum
+from .formats import FORMATS, QUIET, ROUNDINGS, decode, encode, exact_sum
 from .integers import shift_in_zeros
 from .table import Form, Type, instruction, on_each_half
 
@@ -75,9 +75,28 @@ def _float_to_integer(form: Form, a: Tensor) -> Tensor:
 def _between_floats(form: Form, a: Tensor) -> Tensor:
     if form.opcode == "cvt.f32.bf16":  # a shift, which keeps the bits of a NaN
         return a << 16
-    if not form.modifiers and form.result == form.type:
+    if form.opcode in ("cvt.f32.f32", "cvt.f64.f64"):
         return a
-    return encode(form, form.choice(_TO_WHOLE, torch.positive)(decode(form, a)))
+    value = decode(form, a)
+    result = encode(form, form.choice(_TO_WHOLE, torch.positive)(value))
+    if form.opcode == "cvt.rna.tf32.f32":  # it only cuts a NaN short, even to an infinity
+        return torch.where(value.isnan(), a >> 13 << 13, result)
+    if "f64" in (form.type.name, form.result.name) and not form.has("sat"):
+        return torch.where(value.isnan(), _converted_nan(form, a), result)
+    return result
+
+
+def _converted_nan(form: Form, bits: Tensor) -> Tensor:
+    """To or from f64, a NaN keeps its sign and the top of its fraction, and becomes quiet."""
+    if form.type.name != "f64":
+        source = FORMATS[form.type.name]
+        bits = torch.full_like(bits, source.nan) if form.has("ftz") else bits
+        fraction = bits % 2**source.fraction_bits << 52 - source.fraction_bits
+        bits = (bits > source.nan).long() << 63 | 0x7FF << 52 | fraction
+    if form.result.name == "f64":
+        return bits | QUIET
+    target = FORMATS[form.result.name]
+    return (bits < 0) * (target.nan + 1) | (bits | QUIET) >> 52 - target.fraction_bits & target.nan
 
 
 @instruction(

@@ -9,7 +9,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from .formats import decode, encode, exact_sum, rounding_of
+from .formats import decode, encode, exact_sum, rounding_of, with_payloads
 from .table import Form, instruction, on_each_half
 
 MODES = "{.rn,.rz,.rm,.rp}"
@@ -61,12 +61,10 @@ def _sum(form: Form, a: Tensor, b: Tensor, exact: Callable[..., Fraction], *oper
     "{add,sub,mul}{,.rn}.{bf16,bf16x2}",
 )
 @on_each_half
-def _arithmetic(form: Form, a: Tensor, b: Tensor) -> Tensor:
-    a, b = decode(form, a), decode(form, b)
-    if form.name == "mul":
-        return _rounded(form, a * b, operator.mul, a, b)
-    b = -b if form.name == "sub" else b
-    return _sum(form, a, b, operator.add, a, b)
+def _arithmetic(form: Form, left: Tensor, right: Tensor) -> Tensor:
+    a, b = decode(form, left), -decode(form, right) if form.name == "sub" else decode(form, right)
+    result = _rounded(form, a * b, operator.mul, a, b) if form.name == "mul" else _sum(form, a, b, operator.add, a, b)
+    return with_payloads(form, result, right, left)
 
 
 @instruction(
@@ -77,10 +75,10 @@ def _arithmetic(form: Form, a: Tensor, b: Tensor) -> Tensor:
     "fma.rn{,.relu}.{bf16,bf16x2}",
 )
 @on_each_half
-def _multiply_add(form: Form, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
-    a, b, c = decode(form, a), decode(form, b), decode(form, c)
+def _multiply_add(form: Form, left: Tensor, right: Tensor, addend: Tensor) -> Tensor:
+    a, b, c = decode(form, left), decode(form, right), decode(form, addend)
     product = torch.where(a.isfinite() & b.isfinite() & c.isinf(), 0, a * b)  # it cannot overflow before the sum
-    return _sum(form, product, c, lambda a, b, c: a * b + c, a, b, c)
+    return with_payloads(form, _sum(form, product, c, lambda a, b, c: a * b + c, a, b, c), right, addend, left)
 
 
 @instruction("T T T", "div" + MODES + "{.f32,.ftz.f32,.f64}")
@@ -88,7 +86,7 @@ def _multiply_add(form: Form, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
 def _divide(form: Form, *sources: Tensor) -> Tensor:
     b = decode(form, sources[-1])
     a = decode(form, sources[0]) if form.name == "div" else torch.ones_like(b)
-    return _rounded(form, a / b, operator.truediv, a, b)
+    return with_payloads(form, _rounded(form, a / b, operator.truediv, a, b), *sources)
 
 
 def _near_root(square: Fraction) -> Fraction:
@@ -124,7 +122,7 @@ def _approximate(form: Form, *sources: Tensor) -> Tensor:
 @instruction("T T", "{abs,neg}{,.ftz}.{f32,f16,f16x2}", "{abs,neg}.{f64,bf16,bf16x2}")
 @on_each_half
 def _change_sign(form: Form, a: Tensor) -> Tensor:
-    return encode(form, decode(form, a).abs() if form.name == "abs" else -decode(form, a))
+    return with_payloads(form, encode(form, decode(form, a).abs() if form.name == "abs" else -decode(form, a)), a)
 
 
 @instruction("T T T", "copysign.{f32,f64}")
@@ -140,8 +138,8 @@ def _copy_sign(form: Form, sign: Tensor, magnitude: Tensor) -> Tensor:
     "{min,max}.f64",
 )
 @on_each_half
-def _extreme(form: Form, a: Tensor, b: Tensor) -> Tensor:
-    a, b = decode(form, a), decode(form, b)
+def _extreme(form: Form, left: Tensor, right: Tensor) -> Tensor:
+    a, b = decode(form, left), decode(form, right)
     signs_differ = a.signbit() != b.signbit()
     if form.has("abs"):
         a, b = a.abs(), b.abs()
@@ -149,4 +147,5 @@ def _extreme(form: Form, a: Tensor, b: Tensor) -> Tensor:
     chosen = torch.where(b.isnan() | (~a.isnan() & (is_less == (form.name == "min"))), a, b)
     if form.has("NaN"):
         chosen = torch.where(a.isnan() | b.isnan(), math.nan, chosen)
-    return encode(form, torch.where(signs_differ & form.has("xorsign"), -chosen, chosen))
+    chosen = torch.where(signs_differ & form.has("xorsign"), -chosen, chosen)
+    return with_payloads(form, encode(form, chosen), right, left)

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from .table import Form, Type
 
+QUIET = 1 << 51  # the bit that makes a NaN of f64 quiet
+
 # How each mode rounds to a whole number.
 ROUNDINGS = {"rn": torch.round, "rz": torch.trunc, "rm": torch.floor, "rp": torch.ceil}
 ROUNDINGS["rna"] = lambda value: (value.abs() + 0.5).floor().copysign(value)
@@ -71,8 +73,8 @@ def rounding_of(form: Form) -> str:
 
 
 def _flushed(form: Form, type_: Type, value: Tensor) -> Tensor:
-    """`.ftz` makes subnormals zero. In a conversion, it does so only to those of f32."""
-    if not form.has("ftz") or (form.name == "cvt" and type_.name != "f32"):
+    """`.ftz` makes subnormals zero. In a conversion it does so only to those of f32, and not on their way to f16."""
+    if not form.has("ftz") or (form.name == "cvt" and (type_.name != "f32" or form.result.name == "f16")):
         return value
     return torch.where(value.abs() < 2.0 ** (1 - FORMATS[type_.name].bias), value * 0, value)
 
@@ -102,9 +104,20 @@ def encode(form: Form, value: Tensor, excess: Tensor | None = None) -> Tensor:
         return value.view(torch.int64)
     format_ = FORMATS[type_.name]
     bits = format_.encode(value, rounding, form.has("satfinite"))
-    if form.has("ftz"):
-        bits = format_.encode(_flushed(form, type_, format_.decode(bits)), "rn", False)
+    if form.has("ftz"):  # a result is subnormal if it is so with all its digits, as twice it would have them
+        is_flushed = _flushed(form, type_, format_.decode(format_.encode(2 * value, rounding, False)) / 2) == 0
+        bits = torch.where(is_flushed, bits & format_.nan + 1, bits)
     return bits << 13 if type_.name == "tf32" else bits
+
+
+def with_payloads(form: Form, result: Tensor, *sources: Tensor) -> Tensor:
+    """Only f64 arithmetic keeps the bits of a NaN: it gives the first of `sources` that is one, made quiet."""
+    if form.type.name == "f64":
+        for source in reversed(sources):
+            result = torch.where(
+                result.view(torch.float64).isnan() & decode(form, source).isnan(), source | QUIET, result
+            )
+    return result
 
 
 def exact_sum(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
