@@ -88,7 +88,7 @@ def launch(blocks: Int32, x: cute.Pointer, stream):
     ("function", "shape", "widths"),
     [
         (lambda x: x * 2, (600, 1024), [8, 8]),
-        (lambda x: x.float() * 2, (600, 1024), [8, 4]),
+        (lambda x: x.float() * 2, (600, 1024), [4, 4]),
         (lambda x: x + x[0], (600, 1000), [8, 8, 8]),
         (lambda x: x[:, 1:-7] * 2, (600, 1032), [1, 8]),
         (lambda x: x[:, 2:-6] * 2, (600, 1032), [2, 8]),

@@ -48,6 +48,8 @@ def lay_out(function: kernel.FuncOp, shape: Shape, multiples: Mapping[SSAValue, 
         max(math.prod(shape) // threads, 1),
         # A thread that takes more than a sector of one tensor leaves gaps in what its warp touches at once.
         min((_SECTOR_BYTES // _itemsize(op) for op in vectors), default=1),
+        # Stores that each fill half a sector cost far more than such loads.
+        min((VECTOR_BYTES // _itemsize(op) for op in vectors if isinstance(op, kernel.StoreOp)), default=WIDTHS[0]),
     )
     layout = [threads]
     if len(shape) == 2:
@@ -63,6 +65,9 @@ def lay_out(function: kernel.FuncOp, shape: Shape, multiples: Mapping[SSAValue, 
     for op in accesses:
         op.set("width", min(widths[op], vector))
         op.ragged = op.width > 1 and groups[op.width].is_ragged(op)
+    for hint in function.body.walk():
+        if isinstance(hint, kernel.PrefetchOp) and pairs[axis][hint.offset].step == 1:
+            hint.set("width", vector)
 
 
 def _itemsize(access: Access) -> int:

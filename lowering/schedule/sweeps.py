@@ -12,6 +12,8 @@ from ..heuristics import COLUMNS_PER_BLOCK, next_power_of_two
 from .choice import Choice, Workload, clamp, warps_for
 from .clusters import choose_cluster
 
+_ONE_ROUND = 256  # tiles of a split scan that the GPU holds at once
+
 
 def choose_sweep(work: Workload) -> list[Choice]:
     """One choice for each range of lengths and of row counts that the kernel can meet."""
@@ -64,9 +66,9 @@ class _Sweep:
     def _block(self, length: int) -> Choice:
         rows = self._rows_per_tile((2048 if self.is_inner else 4096) // length)
         is_scarce = self.work.rows < 2 * self.work.processors * rows
-        warps = warps_for(
-            rows * length, 32 if self.scans and not is_scarce else 16 if rows > 1 and not is_scarce else 8
-        )
+        # One 16-byte load for each thread keeps too little in flight.
+        is_narrow = all(access.type.dtype.itemsize <= 2 for access in self.work.main if not access.is_store)
+        warps = warps_for(rows * length, 8 if is_scarce else 32 if self.scans else 16 if rows > 1 or is_narrow else 8)
         return Choice("block", (rows, length), warps, f"rows of up to {length} fit in one block")
 
     def _loop(self) -> Choice:
@@ -99,12 +101,16 @@ class _Sweep:
     def _split(self) -> Choice:
         work = self.work
         rows = 1 if self.is_inner else min(next_power_of_two(work.rows), COLUMNS_PER_BLOCK)
+        reason = "too few rows to fill the GPU, so blocks share each"
+        if self.kernel.rows == 1 and self.bounds(self.kernel.length)[1] <= _ONE_ROUND * self._scan_tile():
+            # All blocks run at once, so the time is one chain of latencies. One look-back sees every tile.
+            tile = clamp(next_power_of_two(work.length) // 128, 1024, self._scan_tile())
+            window = max(next_power_of_two(work.length) // tile, 32)
+            return Choice("split", (1, tile), max(tile // 512, 4), reason, {"window": window, "prefetch": 1})
         # A small scan is over before latency can be hidden, and does best spread over all processors.
         elements = clamp(next_power_of_two(work.rows * work.length // (2 * work.processors)), 2048, self._scan_tile())
         elements = min(elements, self._scan_tile())
         extras = {"window": clamp(512 // rows, 16, 128), "registers": self._split_registers()}
         if self.is_inner and self.carried_bytes > 4:
             extras["run"] = 8  # wide values cost most where they pass between threads, which longer runs make rarer
-        return Choice(
-            "split", (rows, elements // rows), 4, "too few rows to fill the GPU, so blocks share each", extras
-        )
+        return Choice("split", (rows, elements // rows), 4, reason, extras)
