@@ -71,6 +71,9 @@ class Autotune(ModulePass):
             if launch is None or op.strategy is None:
                 self._keep(op, "the example sizes do not launch it")
                 continue
+            if any(isinstance(inner, prim.ScatterOp | prim.SortOp) for inner in op.block.ops):
+                self._keep(op, "its time depends on indices, which a trial does not have")
+                continue
             candidates = candidates_for(op, ranges, processors)
             if (own := _trial(ctx, launching_alone(op, launch, candidates[0], symbols), hints)) is None:
                 self._keep(op, "its sizes depend on the data, or no example shows them")

@@ -1,77 +1,68 @@
-"""Draws the results of scan_sweep.py as bandwidth against length.
+"""Draws the results of scan_sweep.py or scatter_sweep.py. It needs matplotlib.
 
 python benchmarks/plot_sweep.py sweep.json sweep.svg
 """
 
 import argparse
 import json
-import math
-from html import escape
 from pathlib import Path
 
-WIDTH, HEIGHT = 760, 420
-LEFT, RIGHT, TOP, BOTTOM = 70, 640, 50, 365
-BYTES_PER_ELEMENT = 8  # an f32 is read, and one is written
+import matplotlib as mpl
+from matplotlib.figure import Figure
+
+BYTES_PER_ELEMENT = 8  # a scan reads an f32, and writes one
 STYLES = {
-    "copy": ("#777777", 'stroke-dasharray="5 4"'),
-    "torch.compile": ("#009e73", ""),
-    "eager": ("#d55e00", ""),
-    "Stepwell": ("#0072b2", ""),
+    "copy": {"color": "#777777", "linestyle": "--"},
+    "best strategy": {"color": "#777777", "linestyle": "--"},
+    "torch.compile": {"color": "#009e73"},
+    "eager": {"color": "#d55e00"},
+    "Stepwell": {"color": "#0072b2", "marker": "."},
 }
 
 
-def text(x, y, content, anchor="middle", style=""):
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" {style}>{escape(content)}</text>'
+def draw_scans(points, device):
+    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    times, rates = figure.subplots(1, 2, sharex=True)
+    for name in ("copy", "torch.compile", "eager", "Stepwell"):
+        curve = {point["elements"]: point["ms"][name] for point in points if name in point["ms"]}
+        times.loglog(curve.keys(), curve.values(), label=name, **STYLES[name])
+        rates.plot(curve.keys(), [size * BYTES_PER_ELEMENT / ms / 1e6 for size, ms in curve.items()], **STYLES[name])
+    for axes, unit in ((times, "ms"), (rates, "GB/s read and written")):
+        axes.set_xscale("log", base=2)
+        axes.set(xlabel="elements", ylabel=unit)
+    times.legend()
+    figure.suptitle(f"f32 cumsum on {device}")
+    return figure
 
 
-def tick_step(highest):
-    """1, 2 or 5 times a power of ten, such that at most six steps reach `highest`."""
-    unit = 10 ** math.floor(math.log10(highest / 6))
-    return next(unit * factor for factor in (1, 2, 5, 10) if unit * factor * 6 >= highest)
-
-
-def draw(sweep):
-    curves = {}  # name: [(log2 of the length, GB/s)]
-    for point in sweep["points"]:
-        for name, ms in point["ms"].items():
-            rate = point["elements"] * BYTES_PER_ELEMENT / ms / 1e6
-            curves.setdefault(name, []).append((point["elements"].bit_length() - 1, rate))
-    powers = [power for power, _ in curves["copy"]]
-    highest = max(rate for curve in curves.values() for _, rate in curve)
-    step = tick_step(highest)
-    steps = math.ceil(highest / step)
-
-    def x_of(power):
-        return LEFT + (RIGHT - LEFT) * (power - powers[0]) / max(powers[-1] - powers[0], 1)
-
-    def y_of(rate):
-        return BOTTOM - (BOTTOM - TOP) * rate / (steps * step)
-
-    parts = [
-        f'<rect width="{WIDTH}" height="{HEIGHT}" fill="white"/>',
-        text(LEFT, 28, f"f32 cumsum on {sweep['machine']['device']}: GB/s read and written", "start", 'font-size="16"'),
-        text((LEFT + RIGHT) / 2, HEIGHT - 12, "elements"),
-    ]
-    for rate in (count * step for count in range(steps + 1)):
-        parts.append(f'<path d="M{LEFT} {y_of(rate):.1f}H{RIGHT}" stroke="#e4e4e4"/>')
-        parts.append(text(LEFT - 8, y_of(rate) + 4, f"{rate:,g}", "end"))
-    for power in powers[:: 3 if len(powers) > 12 else 1]:
-        exponent = "".join("⁰¹²³⁴⁵⁶⁷⁸⁹"[int(digit)] for digit in str(power))
-        parts.append(text(x_of(power), BOTTOM + 20, f"2{exponent}"))
-    label_y = 0
-    for name, curve in sorted(curves.items(), key=lambda item: -item[1][-1][1]):
-        colour, dashes = STYLES[name]
-        points = " ".join(f"{x_of(power):.1f},{y_of(rate):.1f}" for power, rate in curve)
-        parts.append(f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2.5" {dashes}/>')
-        label_y = max(y_of(curve[-1][1]) + 4, label_y + 16)  # labels of curves that end together must not overlap
-        parts.append(text(RIGHT + 8, label_y, name, "start", f'fill="{colour}"'))
-    opening = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {HEIGHT}"'
-    return "\n".join([f'{opening} font-family="sans-serif" font-size="13">', *parts, "</svg>\n"])
+def draw_scatters(points, device):
+    widths, skews = (list(dict.fromkeys(point[key] for point in points)) for key in ("width", "skew"))
+    figure = Figure(figsize=(9, 7), layout="constrained")
+    grid = figure.subplots(len(widths), len(skews), sharex=True, sharey=True, squeeze=False)
+    for width, row in zip(widths, grid):
+        for skew, axes in zip(skews, row):
+            times = {point["rows"]: point["ms"] for point in points if (point["width"], point["skew"]) == (width, skew)}
+            curves = {
+                "torch.compile": [ms["torch.compile"] for ms in times.values()],
+                "Stepwell": [ms["auto"] for ms in times.values()],
+                "best strategy": [min(ms[name] for name in ms if name != "torch.compile") for ms in times.values()],
+            }
+            for name, curve in curves.items():
+                axes.loglog(times.keys(), curve, label=name, **STYLES[name])
+            axes.set_xscale("log", base=2)
+            axes.set(title=f"width {width}, {skew}", xlabel="rows of the target", ylabel="ms")
+            axes.label_outer()
+    grid[0, 0].legend()
+    figure.suptitle(f"f32 index_add on {device}")
+    return figure
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("json", type=Path)
-    parser.add_argument("svg", type=Path)
+    parser.add_argument("picture", type=Path)
     arguments = parser.parse_args()
-    arguments.svg.write_text(draw(json.loads(arguments.json.read_text())), encoding="utf-8")
+    sweep = json.loads(arguments.json.read_text())
+    mpl.rcParams.update({"svg.fonttype": "none", "axes.grid": True, "grid.color": "#e4e4e4"})
+    draw = draw_scatters if "skew" in sweep["points"][0] else draw_scans
+    draw(sweep["points"], sweep["machine"]["device"]).savefig(arguments.picture)

@@ -59,17 +59,24 @@ def main():
     parser.add_argument("--widths", type=int, nargs="+", default=WIDTHS, help="of a row, in elements")
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
     arguments = parser.parse_args()
-    shapes, context, points = list(product(arguments.rows, arguments.widths)), get_context("spawn"), []
+    shapes, context = list(product(arguments.rows, arguments.widths)), get_context("spawn")
+    points, failures = [], []
     with context.Manager() as manager, ProcessPoolExecutor(len(shapes), context) as pool:
         shared = arguments, manager.Barrier(len(shapes)), manager.Lock()
         for future in [pool.submit(measure, *shape, *shared) for shape in shapes]:
-            found, machine = future.result()
+            try:
+                found, machine = future.result()
+            except Exception as error:
+                failures.append(error)
+                continue
             for point in found:
                 times = ", ".join(f"{name} {ms:.4f}" for name, ms in point["ms"].items())
                 wrong = f"; WRONG: {', '.join(point['wrong'])}" if point["wrong"] else ""
                 print(f"{point['rows']} x {point['width']}, {point['skew']}: {times}{wrong}", flush=True)
             points += found
             arguments.json.write_text(json.dumps({"machine": machine, "points": points}, indent=2) + "\n")
+    if failures:
+        raise ExceptionGroup("some shapes could not be timed", failures)
     return int(any(point["wrong"] for point in points))
 
 

@@ -239,12 +239,16 @@ class BarrierOp(Op):
 
 @define
 class PrefetchOp(Op):
-    """A hint that `buffer[offset]` will be loaded soon. It has no other effect, wherever it points."""
+    """A hint that `buffer[offset]` will be loaded soon. It has no other effect, wherever it points.
+
+    Of each `width` lanes along the kernel's `vector_axis`, only the first need be asked for.
+    """
 
     name = "kernel.prefetch"
 
     buffer = operand_def(BufferType)
     offset = operand_def()
+    width: Literal[1, 2, 4, 8, 16] = setting(1)
 
     def check(self) -> None:
         require(dtype_of(self.offset) in (DType.i32, DType.i64), "the offset must be i32 or i64")

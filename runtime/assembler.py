@@ -1,4 +1,4 @@
-"""Assembling a user's inline asm on its own, so that an error is about their line and not about a generated kernel."""
+"""Dealing with `ptxas`: finding its complaints about a user's inline asm, and keeping clear of a fault of its own."""
 
 import os
 import re
@@ -9,9 +9,19 @@ from ..ir.errors import StepwellError
 from .report import Kernel
 
 _COMPLAINT = re.compile(r"(?:error|fatal)\s*:\s*(?!\s|Ptx assembly aborted)(.*)")
+_PACKED = re.compile(r"^\t(add|min|max)\.([su])16x2 \t(%r\d+), (%r\d+), (%r\d+);", re.MULTILINE)
+
+
+def without_packed_integers(ptx: str) -> str:
+    """LLVM pairs up 16-bit integers, and `ptxas` 12.8 to 13.0 can lose a constant operand of such an instruction."""
+    halves = r"\1.\g<2>16 a_low, a_low, b_low; \1.\g<2>16 a_high, a_high, b_high;"
+    apart = r"mov.b32 {a_low, a_high}, \4; mov.b32 {b_low, b_high}, \5;"
+    registers = ".reg .b16 a_low, a_high, b_low, b_high;"
+    return _PACKED.sub(rf"\t{{ {registers} {apart} {halves} mov.b32 \3, {{a_low, a_high}}; }}", ptx)
 
 
 def check_asms(kernel: Kernel, arch: int) -> None:
+    """Assembles each asm alone, so that an error is about the user's line and not about a generated kernel."""
     for asm in kernel.asms:
         if complaints := complaints_about(asm["ptx"], arch):
             listing = "".join(f"\n    {line.strip()}" for line in asm["text"].strip().splitlines())

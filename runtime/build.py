@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..ir.errors import StepwellError
-from .assembler import check_asms
+from .assembler import check_asms, without_packed_integers
 from .cache import cache_folder, write_entry
 from .cutedsl import ENTRY, toolchain
 from .cutedsl.objects import compile_object
@@ -24,7 +24,7 @@ WARP_SIZE = 32
 ARCHITECTURES = (70, 75, 80, 86, 87, 89, 90, 100, 101, 103, 110, 120, 121)
 
 _FIXED_OPTIONS = {"enable_reflect_ftz": False}  # eager keeps denormals in its math functions
-_ENTRY_FORMAT = 1
+_ENTRY_FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,12 @@ def _compile(kernel: Kernel, path: Path, arch: int, unaligned: tuple[int, ...]) 
         exec(compile(kernel.source, path, "exec"), namespace)
         source = ASTSource(namespace[kernel.name], kernel.signature, attrs=promises)
         target = GPUTarget("cuda", arch, WARP_SIZE)
-        compiled: Any = triton.compile(source, target=target, options=kernel.options | _FIXED_OPTIONS)
+        options = kernel.options | _FIXED_OPTIONS
+        compiled: Any = triton.compile(source, target=target, options=options)
+        if (ptx := without_packed_integers(compiled.asm["ptx"])) != compiled.asm["ptx"]:
+            write_entry(path.with_suffix(".ptx"), ptx.encode())
+            options |= {"ir_override": str(path.with_suffix(".ptx"))}
+            compiled = triton.compile(source, target=target, options=options)
     except Exception as error:
         reason = str(error).strip().rpartition("\n")[2] or type(error).__name__
         raise StepwellError(f"Triton cannot build {kernel.name} for sm_{arch}: {reason}", str(path)) from error

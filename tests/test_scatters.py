@@ -1,10 +1,15 @@
 """Every op that scatters, and the programs that compilers have got wrong, under every strategy."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import stepwell
 import torch
 from harness import DEVICE, ENGINES, check
 from stepwell.lowering.scatter.choose import STRATEGIES
+from stepwell.lowering.triton.helpers import HELPERS
 from stepwell.runtime.cutedsl import cutedsl_version
 from torch.export import Dim
 
@@ -212,3 +217,42 @@ def test_deterministic_sums_use_no_atomics_and_give_the_same_bits(pipeline):
     torch.testing.assert_close(
         first.double(), accumulate(inputs[0].double(), inputs[1], inputs[2].double()), rtol=0, atol=count * 1e-8 + 1e-4
     )
+
+
+@pytest.mark.parametrize("width", [1, 20])
+def test_deterministic_runs_may_span_many_chunks(width):
+    index = torch.cat([keys(30, 200), torch.full((2100,), 7)])[torch.randperm(2300)]
+    check(accumulate, whole(30, width), index, whole(2300, width), deterministic=True)
+
+
+def test_narrow_keys_survive_the_assembler(tmp_path, monkeypatch):
+    """`ptxas` lost the constant of a packed 16-bit sum in this very kernel, which then wrote outside its target."""
+    monkeypatch.setenv("STEPWELL_CACHE_DIR", str(tmp_path))
+    index = keys(4, 2**18).to(DEVICE)
+    inputs = torch.zeros(4, 128, device=DEVICE), index, torch.ones(2**18, 128, device=DEVICE)
+    compiled = stepwell.compile(lambda x, i, v: x.index_add(0, i, v), inputs, scatter="sort")
+    compiled.build(90)
+    (rewritten,) = tmp_path.rglob("*.ptx")
+    assert "16x2" not in rewritten.read_text() and "add.s16 a_high, a_high, b_high;" in rewritten.read_text()
+    if DEVICE.type == "cuda":
+        assert compiled(*inputs)[:, 5].tolist() == index.bincount().tolist()
+
+
+def test_the_sort_of_a_block(tmp_path):
+    """Only Triton's own interpreter can run this helper without a GPU."""
+    script = tmp_path / "sort.py"
+    script.write_text(f"""
+import torch, triton, triton.language as tl
+{HELPERS["sort_row"]}
+@triton.jit
+def kernel(pointer, BITS: tl.constexpr):
+    places = pointer + tl.arange(0, 2**BITS)
+    tl.store(places, sort_row(tl.load(places), BITS, 32))
+
+for bits, dtype in (1, torch.int32), (5, torch.int64), (9, torch.int32):
+    x = torch.randint(-(2**31), 2**31, (2**bits,)).to(dtype)
+    expected = x.sort().values
+    kernel[(1,)](x, bits)
+    assert torch.equal(x, expected)
+""")
+    assert subprocess.run([sys.executable, script], env=os.environ | {"TRITON_INTERPRET": "1"}).returncode == 0

@@ -21,10 +21,10 @@ REGION_BYTES = 512  # atomics that fall within so many bytes wait for each other
 ASSUMED_MEMORY = 80 * 2**30  # where there is no GPU to ask
 
 _LAUNCH = 2.5
-_STREAM = 3.5e6  # bytes from memory
+_STREAM = 4e6  # bytes from memory
 _CACHE_BYTES = 30e6
 _SECTOR = 32  # bytes that the cache reads or combines at once
-_ATOMIC_SECTORS = 55e3  # spread over the whole cache
+_ATOMIC_SECTORS = 70e3  # spread over the whole cache
 _QUEUED_SECTOR = 0.85e-3  # within one region
 _INSTRUCTIONS = 6800  # of whole warps, on each processor
 
@@ -75,16 +75,6 @@ def can_use_bins(target: host.TargetOp) -> bool:
     return target.backend != "triton" and target.capability >= 90
 
 
-def longest_run(writes: Writes, target: host.TargetOp) -> int:
-    """Long runs save atomics, but a block takes a whole one, and there must be blocks for two rounds."""
-    count, width = writes.ranges.hint(writes.count), max(writes.ranges.hint(writes.width), 1)
-    if width < NARROWEST_SERIAL:
-        longest = max(1024 // next_power_of_two(width), 128)
-    else:
-        longest = min(next_power_of_two(int(count * _warps_per_write(width)) // (64 * target.processors)), 128)
-    return max(min(longest, next_power_of_two(count)), 16)
-
-
 def _warps_per_write(width: int) -> float:
     return min(next_power_of_two(width) / SERIAL_COLUMNS, math.ceil(width / SERIAL_COLUMNS))
 
@@ -95,7 +85,6 @@ class Costs:
         self.target, self.has_constant_keys = target, has_constant_keys
         self.count, self.width, self.rows = (max(hint(size), 1) for size in (writes.count, writes.width, writes.rows))
         self.is_measured = op.profile is not None
-        self.run = longest_run(writes, target)
         self.row_bytes = self.width * writes.dtype.itemsize
         self.profile = Profile.of(writes) or Profile.uniform(self.count, self.rows, self.row_bytes)
         self.target_bytes = self.rows * self.row_bytes
@@ -109,6 +98,16 @@ class Costs:
         self.read_bytes = sum(min(hint(t.numel), self.count * self.width) * t.dtype.itemsize for t in types)
         self.local_sort_bytes, self.sort_bytes = 8 * self.count, 40 * self.count
         self.fits_in_bins = self.target_bytes * 33 // 32 <= SHARED_BYTES
+        self.run = self._longest_run()
+
+    def _longest_run(self) -> int:
+        """A block takes a whole run. There should be blocks for two rounds, unless their atomics would then queue."""
+        if self.width < NARROWEST_SERIAL:
+            return max(min(1024 // next_power_of_two(self.width), next_power_of_two(self.count)), 16)
+        for_each_processor = int(self.count * _warps_per_write(self.width)) // self.target.processors
+        to_keep_up = int(2 * self._queued(self.profile.crowded) * _STREAM / max(self.read_bytes, 1))
+        longest = max(min(for_each_processor // 64, 128), min(to_keep_up, for_each_processor // 16, 512))
+        return max(next_power_of_two(longest), 16)
 
     def __str__(self) -> str:
         hottest = f"{self.profile.hottest:.1%} {'' if self.is_measured else 'assumed '}in the busiest"
@@ -128,24 +127,28 @@ class Costs:
 
     def local_sort(self, chunk: int) -> float:
         distinct = self.profile.distinct[min(range(len(CHUNKS)), key=lambda at: abs(CHUNKS[at] - chunk))]
-        sorting = 4 + max(self.count, chunk * self.target.processors) * math.log2(chunk) ** 2 * 0.14e-6
+        sorting = 4 + max(self.count, chunk * self.target.processors) * math.log2(chunk) ** 2 * 0.085e-6
         crowded = self.profile.crowded
         crowded = min(crowded / max(self.profile.hottest * chunk, 1) + crowded / self.run, crowded)
         return sorting + self._kernel(min(distinct + 1 / self.run, 1), crowded, 1.5 * self._scanning)
 
     def sort(self) -> float:
         key_bytes = 1 if self.rows < 255 else 2 if self.rows < 65535 else 4
-        sorting = _LAUNCH + (0 if self.has_constant_keys else 30 + key_bytes * (10 + self.count * 12e-6))
-        scattered = self.count * max(4 * _SECTOR - self.row_bytes, 0)  # what each short read brings along
+        sorting = _LAUNCH + (0 if self.has_constant_keys else 40 + self.count * (8 + 10 * key_bytes) * 1e-6)
+        # A short read brings more along, which is wasted unless its neighbours have the same key.
+        scattered = self.count * max(2 * _SECTOR - self.row_bytes, 0) * self.profile.distinct[0]
         kept = min(self.profile.distinct[-1] + 1 / self.run, 1)
         return sorting + self._kernel(kept, self.profile.crowded / self.run, 1.5 * self._scanning, scattered)
 
     def bins(self) -> float:
-        copies = min(max(SHARED_BYTES // self.target_bytes, 1), 32)
-        retries = 1 + self.profile.hottest * 32 / copies
-        combining = self._issuing(self.count * self.width / 32 * 25 * retries)
+        combining = self._issuing(self.count * self.width / 32 * 25 * (1 + self.profile.hottest / 2))
         flushing = self.target.processors * min(self.rows * self.sectors, self.count) / _ATOMIC_SECTORS
         return 2 * _LAUNCH + math.hypot(self.read_bytes / _STREAM, combining) + flushing
+
+    def _queued(self, share: float) -> float:
+        """For a share of the writes that go one after another. Threads of a warp that hit one sector go together."""
+        sectors = max(min(self.row_bytes, REGION_BYTES) / _SECTOR, 0.5)
+        return self.count * share * self.passes * sectors * _QUEUED_SECTOR
 
     def _issuing(self, instructions: float) -> float:
         return instructions / (_INSTRUCTIONS * self.target.processors)
@@ -153,17 +156,17 @@ class Costs:
     @property
     def _scanning(self) -> float:
         if self.width < NARROWEST_SERIAL:
-            return self._issuing(self.count * next_power_of_two(self.width) * 60 / 32)
+            return self._issuing(self.count * next_power_of_two(self.width) * 160 / 32)
         return self._issuing(self.count * _warps_per_write(self.width) * 35)
 
-    def _kernel(self, kept: float, crowded: float, computing: float = 0, more_bytes: int = 0, copies: int = 1) -> float:
+    def _kernel(
+        self, kept: float, crowded: float, computing: float = 0, more_bytes: float = 0, copies: int = 1
+    ) -> float:
         """A kernel in which the share `kept` of the writes reach the target, and the share `crowded` one region."""
         sectors = self.count * kept * self.sectors
         touched = self.profile.distinct[-1] * self.count * self.sectors * _SECTOR * copies
         misses = 2 * sectors * _SECTOR * max(1 - _CACHE_BYTES / max(touched, 1), 0)
         streaming = (self.read_bytes + more_bytes + misses) / _STREAM
-        # The threads of a warp that hit one sector share a request.
-        queued = (
-            self.count * crowded * self.passes * max(min(self.row_bytes, REGION_BYTES) / _SECTOR, 0.5) * _QUEUED_SECTOR
-        )
+        # Regions share the slices of the cache, and some slices get several of the busier ones.
+        queued = self._queued(math.hypot(crowded, 0.3 * math.sqrt(crowded * kept)))
         return _LAUNCH + math.hypot(streaming, sectors * self.passes / _ATOMIC_SECTORS, queued, computing)

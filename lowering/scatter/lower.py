@@ -14,7 +14,7 @@ from ...ir.remarks import remark
 from ..decompose.tensors import Tensor, apply, where
 from ..simplify import simplify_block
 from . import runs
-from .costs import DEFAULT_CHUNK, can_use_bins, longest_run
+from .costs import DEFAULT_CHUNK, Costs, can_use_bins
 from .partition import PartitionScatter
 from .writes import Writes, has_constant_keys, scatters_in
 
@@ -38,7 +38,7 @@ class LowerScatter(ModulePass):
             if scatter.combine == "set" and scatter.strategy != "deterministic":
                 scatter.strategy = None
             elif scatter.strategy == "deterministic":
-                writes.replace_by(runs.write_once_each(writes, runs.sorted_whole(writes)))
+                writes.replace_by(runs.write_in_order(writes, runs.sorted_whole(writes), Costs(writes, target).run))
             else:
                 _lower_to_atomics(_on_integers(writes), op)
         for block in filter(None, blocks):
@@ -59,7 +59,7 @@ def _lower_to_atomics(writes: Writes, module: ModuleOp) -> None:
         case _:
             scatter.profile = None  # so that equal kernels look equal
             return None
-    return writes.replace_by(runs.write_runs(writes, ordered, longest_run(writes, target)))
+    return writes.replace_by(runs.write_runs(writes, ordered, Costs(writes, target).run))
 
 
 def _on_integers(writes: Writes) -> Writes:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ...dialects import prim
+from ...dialects import host, prim
 from ...ir.dtypes import DType
 from ...ir.literals import Ref
 from ...ir.op import name_value
@@ -69,18 +69,37 @@ def sorted_whole(writes: Writes, once: bool = False) -> Ordered:
 
 
 def write_runs(writes: Writes, ordered: Ordered, longest: int) -> Tensor:
-    """One atomic write for each run. Runs are cut every `longest` writes, so that blocks need not hear of another."""
-    which, step, column = dims(3)
-    keys = _in_chunks(writes, ordered.keys, longest)
-    position = minimum(multiply(which, longest) + step, ordered.values.shape[0] - 1)
-    values = ordered.values.view((*keys.shape, writes.width), [position, column])
-    return writes.write(*_totals_of_runs(writes, keys, values), strategy="atomics")
+    """One atomic write for each run. Runs are cut every `longest` writes, so that no block needs another's total."""
+    return writes.write(writes.target, *_totals_of_runs(writes, *_cut(writes, ordered, longest)), strategy="atomics")
 
 
-def write_once_each(writes: Writes, ordered: Ordered) -> Tensor:
-    """For sorted writes: a scan combines each run in a fixed order, and one plain write takes it to its row."""
+def write_in_order(writes: Writes, ordered: Ordered, longest: int) -> Tensor:
+    """For sorted writes: each run is combined in a fixed order, and plain writes take it to its row."""
+    target = writes.target
+    if writes.op.combine != "set" and not writes.ranges.proves_le(writes.count, longest):
+        target, ordered = _write_inner_runs(writes, ordered, longest)
     keys, values = (tensor.reshape((1, *tensor.shape)) for tensor in (ordered.keys, ordered.values))
-    return writes.write(*_totals_of_runs(writes, keys, values), unique=True, strategy="deterministic")
+    return writes.write(target, *_totals_of_runs(writes, keys, values), unique=True)
+
+
+def _write_inner_runs(writes: Writes, ordered: Ordered, longest: int) -> tuple[Tensor, Ordered]:
+    """Only a chunk's last run can go on in the next. The others are written, and those are left as far fewer writes."""
+    graph, (which, step, column) = writes.graph, dims(3)
+    keys, values = _cut(writes, ordered, longest)
+    key, totals, ends = _totals_of_runs(writes, keys, values)
+    is_last = graph.iota(key.shape, step).eq(longest - 1)
+    target = writes.write(writes.target, key, totals, ends & ~is_last, unique=True)
+    room = graph.add(host.AllocOp.make([], [tensor_type((keys.shape[0], writes.width), writes.dtype)]))
+    rest = room.scatter(totals, [which, column], mask=is_last, unique=True)
+    name_value(rest.value, "unfinished")
+    return target, Ordered(keys.view(keys.shape[:1], [which, longest - 1]), rest)
+
+
+def _cut(writes: Writes, ordered: Ordered, length: int) -> tuple[Tensor, Tensor]:
+    which, step, column = dims(3)
+    keys = _in_chunks(writes, ordered.keys, length)
+    position = minimum(multiply(which, length) + step, ordered.values.shape[0] - 1)
+    return keys, ordered.values.view((*keys.shape, writes.width), [position, column])
 
 
 def _in_chunks(writes: Writes, keys: Tensor, length: int) -> Tensor:

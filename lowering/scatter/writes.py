@@ -97,14 +97,14 @@ class Writes:
             raise StepwellError("this strategy needs an index that uses g0, g1, ... as they are", source_of(self.op))
         return self._for_each_write(self.graph.iota(self.shape, expression)).to(DType.i64)
 
-    def write(self, keys: Tensor, values: Tensor, mask: Tensor, **settings: Any) -> Tensor:
-        """The target with other writes combined into it. The last dimension of `values` runs over the columns."""
+    def write(self, target: Tensor, keys: Tensor, values: Tensor, mask: Tensor, **settings: Any) -> Tensor:
+        """`target` with other writes combined into it. The last dimension of `values` runs over the columns."""
         index = dict(zip(self.row_dims, unflatten(gathered(1)[0], self.row_shape)))
         index |= dict(zip(self.columns, unflatten(dims(values.rank)[-1], self.column_shape)))
         if all(size == 1 for size in self.row_shape):  # where a key of 1 would come out as row 0
             index[self.row_dims[0]] = gathered(1)[0]
         places, mask = [index[dim] for dim in sorted(index)], mask & keys.ne(self.skipped)
-        return self.target.scatter(values, places, keys, mask=mask, combine=self.op.combine, **settings)
+        return target.scatter(values, places, keys, mask=mask, combine=self.op.combine, **settings)
 
     def partition_of(self, partitions: Size) -> Size:
         """Neighbouring writes run at the same time, so they are the ones to keep apart."""

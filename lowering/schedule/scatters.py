@@ -17,7 +17,7 @@ def choose_for_scatter(work: Workload) -> Choice | None:
     ops = list(work.kernel.block.ops)
     scatters = [op for op in ops if isinstance(op, prim.ScatterOp)]
     if any(isinstance(op, prim.SortOp) for op in ops):
-        return Choice("block", (1, work.length), warps_for(work.length, 8), "a block sorts a row")
+        return Choice("block", (1, work.length), warps_for(work.length, 32), "a block sorts a row")
     if not scatters:
         return None
     if work.kernel.length is not None:
@@ -34,8 +34,14 @@ def _serial(work: Workload, sweeps: list[prim.SweepOp]) -> Choice | None:
     width = product(shape_of(scans[0].inputs[0])[scans[0].dim + 1 :])
     if work.ranges.hint(width) < NARROWEST_SERIAL or exact_quotient(work.kernel.rows, width) is None:
         return None
-    tile = SERIAL_COLUMNS, _SERIAL_STEPS
-    return Choice("serial", tile, 1, "a thread combines the runs of its own columns", {"width": width})
+    warps = 2 if work.ranges.hint(width) % (2 * SERIAL_COLUMNS) == 0 else 1
+    return Choice(
+        "serial",
+        (warps * SERIAL_COLUMNS, _SERIAL_STEPS),
+        warps,
+        "a thread combines the runs of its own columns",
+        {"width": width},
+    )
 
 
 def _bins(work: Workload, scatter: prim.ScatterOp) -> Choice:
@@ -47,7 +53,7 @@ def _bins(work: Workload, scatter: prim.ScatterOp) -> Choice:
     warps = min(32 // resident, warps_for(next_power_of_two(work.rows // work.processors), 4) * 2)
     elements = 32 * warps * (16 if resident == 1 else 8)
     columns = 1 if width is None else min(next_power_of_two(work.ranges.hint(width)), elements)
-    extras = {"width": width, "copies": copies, "blocks": resident * work.processors}
+    extras = {"width": width, "copies": copies, "blocks": resident * work.processors, "prefetch": 1, "registers": 64}
     return Choice("bins", (elements // columns, columns), warps, "its writes meet in shared memory first", extras)
 
 

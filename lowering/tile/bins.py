@@ -11,9 +11,10 @@ from ...ir.dtypes import DType, signed_int
 from ...ir.errors import StepwellError
 from ...ir.layout import is_dense
 from ...ir.op import source_of
-from ...ir.symbolic import minimum
+from ...ir.symbolic import Size, minimum, substitute
 from ...ir.types import common_shape, dtype_of, shape_of, type_of
 from ..heuristics import BANKS, bins_held, padded
+from .indices import variables_in
 from .strategy import Flat, Grid, Strategy
 from .writer import Values, named
 
@@ -39,7 +40,10 @@ class Bins(Strategy):
         self._first = self._program_id()
         self._body = writer.stages[_LOOP] = Block(arg_types=[self._first.type])
         tile = writer.define(named(self._body.args[0], "tile"), _LOOP)
-        self._tiles = (Flat if op.width is None else Grid)(op, self.indices, self.workspace_buffer, tile)
+        self._tiles = self._at(tile)
+        own = list(self.indices.lanes)
+        self._at(named(writer.apply("add", tile, op.prefetch * op.blocks), "later_tile"))
+        self._later = dict(zip(own, list(self.indices.lanes)[len(own) :]))
         self.row, self.grid = self._tiles.row, minimum(self._tiles.grid, op.blocks)
         self._stop = writer.cast(self.indices.value(self._tiles.grid), DType.i32)
 
@@ -48,6 +52,14 @@ class Bins(Strategy):
         self.identity = writer.constant(self.scatter.identity, self.target.dtype)
         self._for_each(writer.constant(size, DType.i32), 0, self._clear)
         writer.add(kernel.BarrierOp.make())
+
+    def _at(self, tile: SSAValue) -> Strategy:
+        return (Flat if self.op.width is None else Grid)(self.op, self.indices, self.workspace_buffer, tile)
+
+    def prefetch(self, buffer: SSAValue, offset: Size) -> None:
+        """A float atomic on shared memory is a loop, and no load can be moved ahead of one."""
+        if self.op.prefetch and frozenset() < variables_in(offset) <= self._later.keys():
+            self.writer.add(kernel.PrefetchOp.make([buffer, self.indices.value(substitute(offset, self._later))]))
 
     @property
     def _interleaves(self) -> bool:

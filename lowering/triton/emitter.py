@@ -238,7 +238,11 @@ class _Function(FunctionPrinter):
         self.assign([self.declare(result, "scanned") for result in op.results], expression)
 
     def _kernel_sort(self, op: kernel.SortOp) -> None:
-        self.assign([self.declare(op.result, "ordered")], fill("tl.sort(a)", self.of(op.source)))
+        shape, function = shape_of(op.source), op.parent_op()
+        call = "tl.sort(a)"
+        if len(shape) == 1 and isinstance(function, kernel.FuncOp):
+            call = f"{self.file.helper('sort_row')}(a, {shape[0].bit_length() - 1}, {32 * function.warps})"
+        self.assign([self.declare(op.result, "ordered")], fill(call, self.of(op.source)))
 
     def _kernel_extract(self, op: kernel.ExtractOp) -> None:
         shape, dtype = shape_of(op.source), dtype_of(op.source)

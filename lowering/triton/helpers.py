@@ -58,6 +58,26 @@ def wait(pointer, word):
         pack=1,
     )
 ''',
+    "sort_row": '''
+@triton.jit
+def sort_row(x, BITS: tl.constexpr, THREADS: tl.constexpr):
+    """A bitonic sort of 2^BITS integers, which exchanges far fewer of them between threads than `tl.sort` does."""
+    if 2**BITS > 4 * THREADS:  # the order does not matter yet, so call neighbours those that one thread holds
+        x = tl.permute(tl.reshape(x, [2**BITS // (4 * THREADS), THREADS, 4]), [1, 0, 2])
+    x = tl.reshape(x, [2] * BITS)  # an axis for each bit of a position, the highest first
+    for merged in tl.static_range(1, BITS + 1):
+        # Every other run must fall, and it does if its complement rises.
+        if merged < BITS:
+            falls = -tl.reshape(tl.arange(0, 2), [1] * (BITS - merged - 1) + [2] + [1] * merged).to(x.dtype)
+            x ^= falls
+        for axis in tl.static_range(BITS - merged, BITS):
+            is_upper = tl.reshape(tl.arange(0, 2), [1] * axis + [2] + [1] * (BITS - axis - 1)) == 1
+            partner = x ^ tl.xor_sum(x, axis, keep_dims=True)
+            x = tl.where(is_upper, tl.maximum(x, partner), tl.minimum(x, partner))
+        if merged < BITS:
+            x ^= falls
+    return tl.reshape(x, [2**BITS])
+''',
     "raise_flag": '''
 @triton.jit
 def raise_flag(pointer, condition):

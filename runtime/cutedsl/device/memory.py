@@ -143,8 +143,8 @@ def atomic(combine: str, pointer: Pointer, offset: Tile, value: Tile, mask: Tile
     return Tile(unpack(words, value.dtype), value.dtype, offset.shape)
 
 
-def prefetch(pointer: Pointer, offset: Tile, mask: Tile | None = None) -> None:
-    for _, address, active in _Access(pointer, offset, mask, 1).vectors():
+def prefetch(pointer: Pointer, offset: Tile, mask: Tile | None = None, width: int = 1) -> None:
+    for _, address, active in _Access(pointer, offset, mask, width).vectors():
         instruction("prefetch.global.L2 [$0];", [], [address], active)
 
 
