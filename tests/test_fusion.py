@@ -65,3 +65,11 @@ def test_floor_and_truncation_are_not_mixed():
 
     compiled = check(divide, x := torch.tensor([-7, 7, -7, 7, 6]), y := torch.tensor([3, 3, -3, -3, -3]))
     assert [result[0].item() for result in compiled(x.to(compiled.device), y.to(compiled.device))] == [-3, 2, -2, -1]
+
+
+def test_a_scatter_after_a_stored_one_leaves_its_target_alone():
+    def program(x, y, index):
+        first = x.index_add(0, index, y[:2])
+        return first @ first, y.index_add(0, index, x[:2])
+
+    check(program, torch.randn(4, 4), torch.randn(4, 4), torch.tensor([1, 1]), scatter="atomics")

@@ -63,9 +63,8 @@ def settle_stores(block: Block) -> None:
                     store = Builder.before(op).add(prim.MaterializeOp.make([operand], [operand.type]))
                     op.operands[position] = store.result
                     _settle(store)
-    for op in block.ops:
-        if isinstance(op, prim.ScatterOp):
-            _give_own_target(op)
+    for op in [op for op in block.ops if isinstance(op, prim.ScatterOp)]:  # listed first, since the next op may go too
+        _give_own_target(op)
     erase_unused(block)
 
 
