@@ -62,14 +62,17 @@ def associative_scan(
         dim: The dimension to scan.
         reverse: Whether to start from the end, so that `out[i] = combine_fn(out[i + 1], xs[i])`.
         combine_mode: As PyTorch takes it. In either mode, a pointwise `combine_fn` over tensors of one shape compiles
-            to one kernel, and any other is left to eager PyTorch and named in the report's `fallbacks`.
+            to one kernel, and any other is left to eager PyTorch and named in the report's `fallbacks`. Under
+            `torch.compile`, "generic" unrolls the scan, and "pointwise" refuses any other function.
     """
     leaves, spec = torch_api.tree_flatten(xs)
     _check_options(combine_fn, dim, reverse, combine_mode)
     _check_tensors(leaves, dim)
     dim %= leaves[0].ndim
     inputs = [leaf.movedim(dim, 0).flip(0) if reverse else leaf.movedim(dim, 0) for leaf in leaves]
-    results = _scan(_on_leaves(combine_fn, spec), inputs)
+    # Dynamo lets only a pointwise function into PyTorch's op.
+    is_unrolled = combine_mode == "generic" and torch.compiler.is_dynamo_compiling()
+    results = (scan_slices if is_unrolled else _scan)(_on_leaves(combine_fn, spec), inputs)
     return torch_api.tree_unflatten([(item.flip(0) if reverse else item).movedim(0, dim) for item in results], spec)
 
 

@@ -256,6 +256,21 @@ def associative_scan_op(combine: Callable[..., Any], inputs: list[torch.Tensor],
     return associative_scan_op(combine, inputs, captured)
 
 
+def ops_called_by(function: Callable[[], Any]) -> list[Any]:
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    called = []
+
+    class Recording(TorchDispatchMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            called.append(func)
+            return func(*args, **(kwargs or {}))
+
+    with Recording():
+        function()
+    return called
+
+
 def untraced() -> AbstractContextManager[Any]:
     """Ops that run inside are left out of the graph being traced."""
     from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing

@@ -210,7 +210,7 @@ def test_a_lowering_may_mutate_and_take_sizes():
 def test_what_a_lowering_assumes_of_sizes_is_guarded():
     stepwell.register_lowering(gate)(lambda x, *rest, shift: plain_gate(x, *rest, shift=shift if x.shape[0] < 8 else 0))
     compiled = check(lambda x: gate(x, x), torch.randn(5), dynamic_shapes=({0: Dim.DYNAMIC},), also=[(torch.randn(7),)])
-    with pytest.raises(StepwellError, match="lowering of scripting.gate.default was traced for sizes"):
+    with pytest.raises(StepwellError, match=r"lowering of scripting.gate.default was traced for sizes"):
         compiled(torch.randn(8, device=DEVICE))
     stepwell.register_lowering(gate)(lambda x, *rest, shift: plain_gate(x, *rest, shift=len(x)))
     with pytest.raises(StepwellError, match="fixes a dynamic size"):

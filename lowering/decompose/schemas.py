@@ -176,9 +176,8 @@ def schema_of(callee: str) -> Schema:
         raise StepwellError(f"PyTorch has no op '{callee}'; if it is a custom op, import its library first") from None
     schema = torch_api.schema_of(op)
     # Nothing is known of what a custom op does besides computing its results.
-    is_ordered = (
-        namespace not in ("aten", "stepwell") or torch_api.is_random(op) or not schema.returns or "assert" in name
-    )
+    is_custom = namespace not in ("aten", "prims", "stepwell")
+    is_ordered = is_custom or torch_api.is_random(op) or not schema.returns or "assert" in name
     writes = [item.alias_info.is_write for item in schema.returns if item.alias_info]
     returning = _returning_overload(packet, schema.arguments)
     return Schema(callee, tuple(schema.arguments), False in writes, True in writes, is_ordered, returning)

@@ -125,6 +125,8 @@ def _import_guards(trace: Trace, importer: GraphImporter) -> None:
         return
     for assumed in filter(importer.sizes.are_bound, torch_api.size_guards(size)):
         if (condition := importer.sizes.condition(assumed)) is None:
+            if trace.is_guarded:
+                continue
             raise StepwellError(f"the graph was traced assuming {assumed}, which cannot be checked; export it instead")
         importer.sizes.note_guard(condition)
         importer.guard(condition, "the graph was traced for sizes that these do not match")

@@ -131,6 +131,7 @@ def _lerp(start: Tensor, end: Tensor, weight: Tensor) -> Tensor:
 
 
 pointwise("lerp", _lerp)
+pointwise("prims.fma.default", lambda x, y, z: x * y + z)
 
 
 @rule("addcmul", pointwise=True)

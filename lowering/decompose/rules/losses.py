@@ -140,6 +140,14 @@ def _nll_loss(call: Call, x: Tensor, target: Tensor, weight: Any, reduction: int
     return _reduced(call, labels.weigh(-labels.pick(x)), reduction, labels.weights)
 
 
+@rule("nll_loss_forward", "nll_loss2d_forward")
+def _nll_loss_for_training(call: Call, x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: Size) -> Any:
+    """Also gives the sum of the weights, for the gradient. Eager leaves that 0 for a batch that it does not reduce."""
+    weights = _Labels(_batched(x.widen()), target, weight, ignored).weights
+    weights = weights.like(0) if reduction == _NONE and x.rank > 1 else weights
+    return [_nll_loss(call, x, target, weight, reduction, ignored), total(weights, range(weights.rank)).reshape(())]
+
+
 @rule("cross_entropy_loss")
 def _cross_entropy(
     call: Call, x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: Size, smoothing: float

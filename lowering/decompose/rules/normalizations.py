@@ -1,6 +1,7 @@
 """Layer, RMS, group, batch and instance normalisation."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from ....ir.dtypes import DType
@@ -94,6 +95,11 @@ def _batch_norm_for_training(call: Call, x: Tensor, *arguments: Any) -> list[Ten
     if 0 not in call.results[-1].shape:
         raise Unsupported("it returns cuDNN's workspace")
     return _batch_norm(call, x, *arguments[:4], True, *arguments[4:])
+
+
+@rule("_native_batch_norm_legit_functional")
+def _batch_norm_giving_statistics(call: Call, x: Tensor, *arguments: Any) -> list[Tensor]:
+    return _batch_norm(replace(call, results=call.results[:3]), x, *arguments)
 
 
 @rule("_native_batch_norm_legit.no_stats")

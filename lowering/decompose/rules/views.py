@@ -95,6 +95,9 @@ def _converted_copy(call: Call, x: Tensor, *_: Any, copy: bool = False) -> Tenso
     return x.to(call.dtype)
 
 
+rule("prims.convert_element_type.default", pointwise=True)(_converted_copy)
+
+
 @view_rule("expand", "expand_as", "broadcast_to")
 def _expand(call: Call, x: Alias, *_: Any, implicit: bool = False) -> Alias:
     trailing = dims(len(call.shape))[len(call.shape) - x.rank :]

@@ -1,0 +1,156 @@
+"""`torch.compile(backend="stepwell")`, for inference and training."""
+
+import copy
+import logging
+from pathlib import Path
+
+import pytest
+import stepwell
+import torch
+from harness import DEVICE, ENGINES
+from torch import nn
+from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
+
+
+@pytest.fixture(autouse=True)
+def _fresh():
+    torch.compiler.reset()
+
+
+def randn(*shape, **options):
+    return torch.randn(shape, device=DEVICE, **options).requires_grad_()
+
+
+def compiled(function, dynamic=None, **options):
+    return torch.compile(function, backend="stepwell", dynamic=dynamic, options={"strict": True} | options)
+
+
+def step(function, inputs):
+    """Results, inputs and state after a forward and a backward pass, and all their gradients."""
+    inputs = copy.deepcopy(inputs)
+    torch.manual_seed(1)
+    results = function(*inputs)
+    losses = [x.float().sin().sum() for x in tree_leaves(results) if getattr(x, "requires_grad", False)]
+    if losses:
+        sum(losses).backward()
+    state = [*function.parameters(), *function.buffers()] if isinstance(function, nn.Module) else []
+    return results, inputs, state, [getattr(x, "grad", None) for x in (*inputs, *state)]
+
+
+def check_training(function, *cases, tolerance=1e-4, **options):
+    ours = compiled(copy.deepcopy(function), **options)
+    for inputs in cases:
+        assert_close(step(ours, inputs), step(function, inputs), rtol=tolerance, atol=tolerance)
+
+
+def test_inference_with_graph_breaks_mutation_and_changing_sizes():
+    def function(x, total, scale):
+        y = x.sin() * scale
+        if y.sum() > 0:
+            y = y * 2
+        total.add_(y.sum())
+        return y.softmax(1), x.t(), None, x.shape[0]
+
+    cases = [(randn(rows, 3).detach(), randn().detach(), scale) for rows, scale in ((4, 0.5), (5, 1.5), (6, 2.5))]
+    check_training(function, *cases, engine=ENGINES[-1])
+
+
+def test_one_compilation_trains_at_every_size(caplog):
+    model = nn.Sequential(nn.Embedding(9, 8), nn.LayerNorm(8), nn.Linear(8, 8), nn.GELU(), nn.LogSoftmax(-1)).to(DEVICE)
+    with caplog.at_level(logging.INFO, "stepwell"):
+        cases = [(torch.randint(9, (rows, 5), device=DEVICE),) for rows in (3, 4, 17)]
+        check_training(model, *cases, dynamic=True, engine=ENGINES[-1])
+    assert [record.args[0].partition("-")[2] for record in caplog.records if record.name == "stepwell"] == [
+        "forward",
+        "backward",
+    ]
+
+
+def test_a_convolutional_block_updates_its_statistics(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # whose batch norm is a call of its own
+    model = nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.ReLU()).to(DEVICE)
+    check_training(model, (randn(2, 2, 6, 6),), (randn(2, 2, 6, 6),), tolerance=1e-3)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_cross_entropy(reduction):
+    loss = nn.CrossEntropyLoss(torch.rand(5), ignore_index=2, reduction=reduction).to(DEVICE)
+    check_training(loss, (randn(6, 5), torch.tensor([0, 2, 4, 4, 1, 2], device=DEVICE)))
+
+
+def test_autocast():
+    linear = nn.Linear(8, 8).to(DEVICE).requires_grad_(False)
+    check_training(
+        torch.autocast(DEVICE.type, torch.bfloat16)(lambda x: linear(x).tanh()), (randn(4, 8),), tolerance=0.03
+    )
+
+
+def test_dropout_draws_anew_and_its_gradient_has_the_same_mask():
+    dropout = compiled(lambda x: nn.functional.dropout(x * 2, 0.25), strict=False)
+    x = torch.ones(40_000, device=DEVICE, requires_grad=True)
+    first, second = dropout(x), dropout(x)
+    first.sum().backward()
+    assert_close(x.grad, first.detach())
+    assert abs((first == 0).float().mean() - 0.25) < 0.01 and not torch.equal(first, second)
+
+
+def test_the_gradient_of_a_long_scan_is_one_reversed_split_scan(tmp_path):
+    check_training(lambda x: x.cumsum(0), (randn(100_000, dtype=torch.float64),), dump_ir=tmp_path)
+    (file,) = Path(tmp_path).glob("*-backward.mlir")
+    (kernel,) = stepwell.compile(file).report.kernels
+    simplified = stepwell.run_passes(stepwell.import_program(file), "decompose,simplify")
+    assert kernel.strategy == "split" and "reverse=true" in str(simplified)
+
+
+def test_the_gradient_of_a_long_product():
+    check_training(lambda x: (1 + x / 1000).cumprod(1).sum(), (randn(2, 8193, dtype=torch.float64),))
+
+
+def test_the_gradient_of_a_product_with_zeros():
+    x = torch.tensor([[2, 0, 3, 4], [0, 5, 0, 1], [1, 2, 3, 0.5]], device=DEVICE).requires_grad_()
+    check_training(lambda x: (x.cumprod(-1), torch.cumprod(x + 1, dim=0, dtype=torch.float64), x[:1].cumprod(0)), (x,))
+
+
+def linear(earlier, later):
+    return earlier[0] * later[0], earlier[1] * later[0] + later[1]
+
+
+def rotate(earlier, later):
+    return earlier[0] * later[0] - earlier[1] * later[1], earlier[0] * later[1] + earlier[1] * later[0]
+
+
+def segmented(earlier, later):
+    return earlier[0] | later[0], torch.where(later[0], later[1], earlier[1] + later[1])
+
+
+SCANS = {
+    "recurrence": lambda a, b: stepwell.associative_scan(linear, (a.sigmoid(), b), 1)[1],
+    "both results, reversed": lambda a, b: stepwell.associative_scan(linear, (a.sigmoid(), b), 1, reverse=True),
+    "coupled": lambda a, b: stepwell.associative_scan(rotate, (a.cos(), b.sin()), 1)[0],
+    "flags": lambda a, b: stepwell.associative_scan(segmented, (a > 0.5, b), 1)[1],
+    "unrolled": lambda a, b: stepwell.associative_scan(
+        torch.matmul, a.view(2, -1, 2, 2) / 2, 1, combine_mode="generic"
+    ),
+    "two shapes": lambda a, b: stepwell.associative_scan(linear, (a[..., :1].sigmoid(), b), 1)[1],
+}
+
+
+@pytest.mark.parametrize("name", SCANS)
+def test_the_gradient_of_an_associative_scan(name, tmp_path):
+    check_training(SCANS[name], (randn(2, 7, 4), randn(2, 7, 4)), dump_ir=tmp_path)
+    (file,) = tmp_path.glob("*-backward.mlir")
+    assert file.read_text().count("associative_scan(") == (name not in ("unrolled", "two shapes"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"options": {"max_autotune": True}}, "unknown option 'max_autotune'; choose from backend"),
+        ({"mode": "max-autotune"}, "is Inductor's"),
+        ({"options": {"strict": True}}, r"test_torch_backend.py:\d+: aten.median.default has no lowering"),
+    ],
+)
+def test_mistakes(settings, message):
+    with pytest.raises(RuntimeError, match=message):
+        torch.compile(lambda x: x.median(), backend="stepwell", **settings)(torch.ones(3))

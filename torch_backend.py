@@ -1,0 +1,85 @@
+"""`torch.compile(model, backend="stepwell")`.
+
+Dynamo cuts the Python into graphs and guards them, and AOTAutograd makes a forward and a backward graph of each. Both
+are plain programs of ATen ops, which compile as any other does.
+"""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
+from functools import cache, partial
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from . import torch_api
+from .compiler import Options, compile_program
+from .dialects.text import print_module
+from .ir.errors import StepwellError
+from .ir.literals import leaves
+from .lowering.decompose import rules  # noqa: F401 (fills the tables)
+from .lowering.decompose.registry import RULES
+from .lowering.decompose.schemas import schema_of
+from .lowering.importer.custom_ops import LOWERINGS
+from .lowering.importer.mistyped import right_types
+from .lowering.importer.module import import_trace
+from .lowering.importer.trace import trace_of_graph
+from .lowering.reproducer import saving_reproducer
+from .runtime.cache import cache_folder
+from .scan_gradient import use_own_gradients
+
+_OPTIONS = [*(field.name for field in fields(Options) if field.name != "arch"), "dump_ir"]
+_log = logging.getLogger("stepwell")
+_graph_numbers = count()
+
+
+def compile_graph(
+    graph: GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
+) -> Callable[..., Any]:
+    """What `torch.compile` calls. `options` are those of `stepwell.compile`, and `dump_ir`, a folder for the graphs."""
+    if mode is not None:
+        raise StepwellError(f"the mode {mode!r} is Inductor's; give options, such as options={{'autotune': True}}")
+    chosen = dict(options or {})
+    if unknown := chosen.keys() - set(_OPTIONS):
+        raise StepwellError(f"unknown option {unknown.pop()!r}; choose from {', '.join(_OPTIONS)}")
+    folder = chosen.pop("dump_ir", None)
+    settings, number = Options(**chosen), next(_graph_numbers)
+    compilers = [
+        partial(_compile, f"{number}-{role}", settings, folder) for role in ("inference", "forward", "backward")
+    ]
+    decompositions = {op: function for op, function in _gradient_formulas().items() if op not in LOWERINGS}
+    use_own_gradients(graph)
+    with right_types():
+        return torch_api.compile_with_autograd(graph, inputs, *compilers, decompositions)
+
+
+@cache
+def _gradient_formulas() -> dict[Any, Callable[..., Any]]:
+    """PyTorch's own, in simpler ops, for each backward op that has no rule here and is no library call."""
+    schemas = {op: schema_of(str(op)) for op in torch_api.decompositions() if "backward" in str(op)}
+    needed = [op for op, schema in schemas.items() if not schema.is_library and schema.rule_in(RULES) is None]
+    return {op: torch_api.decompositions()[op] for op in needed}
+
+
+def _compile(name: str, options: Options, folder: Any, graph: GraphModule, inputs: Sequence[Any]) -> Any:
+    trace = trace_of_graph(graph)
+    trace.is_guarded = True
+    program = import_trace(trace)
+    if folder is not None:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        (Path(folder) / f"{name}.mlir").write_text(print_module(program.module), encoding="utf-8")
+    values = leaves([node.meta.get("val") for node in graph.graph.nodes])
+    gpu = next((value.device for value in values if isinstance(value, torch.Tensor) and value.is_cuda), None)
+    with torch_api.with_real_tensors(), saving_reproducer(program.module, options.as_flags(), cache_folder()):
+        executable = compile_program(program, options, device=gpu or "cpu")
+    report = executable.report
+    _log.info("graph %s: %d kernels; fallbacks: %s", name, len(report.kernels), ", ".join(report.fallbacks) or "none")
+
+    def run(arguments: list[Any]) -> Any:
+        with torch.no_grad():
+            return executable(*arguments)
+
+    return torch_api.taking_a_list(run)
