@@ -51,7 +51,7 @@ def _bins(work: Workload, scatter: prim.ScatterOp) -> Choice:
     copies = clamp(next_power_of_two(SHARED_BYTES // (2 * one_copy) + 1) // 2, 1, BANKS)
     resident = clamp(SHARED_BYTES // (copies * one_copy), 1, 2)
     warps = min(32 // resident, warps_for(next_power_of_two(work.rows // work.processors), 4) * 2)
-    elements = 32 * warps * (16 if resident == 1 else 8)
+    elements = 32 * warps * 8
     columns = 1 if width is None else min(next_power_of_two(work.ranges.hint(width)), elements)
     extras = {"width": width, "copies": copies, "blocks": resident * work.processors, "prefetch": 1, "registers": 64}
     return Choice("bins", (elements // columns, columns), warps, "its writes meet in shared memory first", extras)
