@@ -23,7 +23,7 @@ STYLES = {
 def draw_scans(points, device):
     figure = Figure(figsize=(9, 3.8), layout="constrained")
     times, rates = figure.subplots(1, 2, sharex=True)
-    for name in ("copy", "torch.compile", "eager", "Stepwell"):
+    for name in filter(points[0]["ms"].__contains__, STYLES):
         curve = {point["elements"]: point["ms"][name] for point in points if name in point["ms"]}
         times.loglog(curve.keys(), curve.values(), label=name, **STYLES[name])
         rates.plot(curve.keys(), [size * BYTES_PER_ELEMENT / ms / 1e6 for size, ms in curve.items()], **STYLES[name])

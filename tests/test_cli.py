@@ -218,9 +218,9 @@ def test_every_workload_has_a_target(monkeypatch):
     assert [name for name, target in read_targets().items() if len(target) == 1] == list(WORKLOADS)
 
 
-def test_a_sweep_is_drawn_as_one_curve_each(tmp_path):
+def test_a_sweep_is_drawn_with_the_curves_that_it_has(tmp_path):
     points = [{"elements": 2**power, "ms": {"Stepwell": 0.02, "copy": 0.01}} for power in (10, 11, 12)]
     (tmp_path / "sweep.json").write_text(json.dumps({"machine": {"device": "<a GPU>"}, "points": points}))
     python(ROOT / "benchmarks/plot_sweep.py", tmp_path / "sweep.json", tmp_path / "sweep.svg")
-    curves = ElementTree.parse(tmp_path / "sweep.svg").findall("{*}polyline")
-    assert [len(curve.get("points").split()) for curve in curves] == [3, 3]
+    labels = {label.text for label in ElementTree.parse(tmp_path / "sweep.svg").findall(".//{*}text")}
+    assert {"f32 cumsum on <a GPU>", "Stepwell", "copy"} <= labels and "eager" not in labels
