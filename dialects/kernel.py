@@ -85,7 +85,7 @@ class FuncOp(Op):
     warps: Literal[1, 2, 4, 8, 16, 32] = setting()
     registers: int | None = setting(None)
     run: Literal[8, 16] | None = setting(None)
-    cluster: Literal[1, 2, 4, 8] = setting(1)
+    cluster: Literal[1, 2, 3, 4, 5, 6, 7, 8] = setting(1)
     backend: Literal["triton", "cutedsl"] = setting("triton")
     threads: list[int] = setting([])
     vector: Literal[1, 2, 4, 8, 16] = setting(1)

@@ -384,7 +384,7 @@ class KernelOp(FusedOp):
     width: Size = setting(None)
     window: int = setting(128)
     prefetch: int = setting(0)
-    cluster: Literal[1, 2, 4, 8] = setting(1)
+    cluster: Literal[1, 2, 3, 4, 5, 6, 7, 8] = setting(1)
     blocks: int = setting(1)  # the most that `bins` launches
     copies: Literal[1, 2, 4, 8, 16, 32] = setting(1)
     registers: int | None = setting(None)

@@ -171,7 +171,7 @@ def in_clusters(*schedule):
 
 
 @needs_clusters
-@pytest.mark.parametrize(("length", "tile", "blocks"), [(4096, (1, 1024), 4), (3001, (1, 512), 8), (200, (4, 128), 2)])
+@pytest.mark.parametrize(("length", "tile", "blocks"), [(4096, (1, 1024), 4), (3001, (1, 512), 7), (200, (4, 64), 5)])
 def test_a_cluster_reduces_twice(length, tile, blocks):
     x = (torch.randn(5, length) * 9).bfloat16()
     x[1, : length // 2], x[2, 7] = -math.inf, math.nan
@@ -179,18 +179,19 @@ def test_a_cluster_reduces_twice(length, tile, blocks):
 
 
 @needs_clusters
-@pytest.mark.parametrize("length", [32768, 20_011])
-def test_long_rows_are_read_once_and_held_in_16_bits(length):
+@pytest.mark.parametrize(("length", "blocks"), [(32768, 2), (20_008, 5)])
+def test_long_rows_are_read_once_and_held_in_16_bits(length, blocks):
     compiled = check(softmax, torch.randn(3, length).bfloat16(), backend="auto", pipeline=WITHOUT_SPLITTING)
     (only,) = compiled.report.kernels
     assert (only.backend, only.strategy) == ("cutedsl", "cluster")
     assert widths_of(compiled) == [8, 8]
     assert "kernel.opaque" in compiled.compiled.final.text
+    assert f"cluster=({blocks}, 1, 1)" in only.source
 
 
 @needs_clusters
-def test_rows_too_long_for_a_cluster_go_to_a_loop():
-    also = [(torch.randn(2, length),) for length in (4096, 4097, 32752, 32753)]
+def test_rows_that_do_not_fill_a_cluster_or_do_not_fit_go_to_a_loop():
+    also = [(torch.randn(2, length),) for length in (4096, 4097, 16_001, 20_464, 20_465)]
     sizes = ({0: Dim("rows"), 1: Dim("length")},)
     options = {"dynamic_shapes": sizes, "backend": "auto", "pipeline": WITHOUT_SPLITTING}
     compiled = check(softmax, torch.randn(3, 20_000), also=also, **options)
@@ -203,6 +204,7 @@ def test_rows_too_long_for_a_cluster_go_to_a_loop():
         (softmax, 32768, {"backend": "triton"}),
         (softmax, 32768, {"arch": 80}),
         (softmax, 2**19, {}),
+        (softmax, 50257, {}),
         (lambda x: x.sum(1), 32768, {}),
     ],
 )

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 
 from xdsl.ir import BlockArgument, SSAValue
 
-from ...dialects import kernel
+from ...dialects import kernel, scalar
+from ...ir.builder import Builder
 from ...ir.dtypes import DType
 from ...ir.symbolic import Shape
-from ...ir.types import shape_of
+from ...ir.types import dtype_of, shape_of
 from ..heuristics import VECTOR_BYTES
 from .hardware import FIRST_WITH_CLUSTERS, WARP
 from .vectors import Access, Groups
@@ -65,9 +66,21 @@ def lay_out(function: kernel.FuncOp, shape: Shape, multiples: Mapping[SSAValue, 
     for op in accesses:
         op.set("width", min(widths[op], vector))
         op.ragged = op.width > 1 and groups[op.width].is_ragged(op)
+    if function.cluster > 1 and vector > 1:  # which is bound by arithmetic
+        _compare_once(function, groups[vector])
     for hint in function.body.walk():
         if isinstance(hint, kernel.PrefetchOp) and pairs[axis][hint.offset].step == 1:
             hint.set("width", vector)
+
+
+def _compare_once(function: kernel.FuncOp, groups: Groups) -> None:
+    """Where all lanes of a vector compare alike, each compares the first, and the assembler keeps only one of those."""
+    for op in list(function.body.walk()):
+        if isinstance(op, scalar.TableOp) and op.SPEC.name in ("lt", "ge") and groups[op.result].step == 0:
+            builder, lanes = Builder.before(op), op.operands[0]
+            if groups[lanes].step == 1:
+                rounding = builder.value(scalar.constant(-groups.width, dtype_of(lanes)))
+                op.operands[0] = builder.value(scalar.apply("and", lanes, rounding))
 
 
 def _itemsize(access: Access) -> int:

@@ -1,16 +1,19 @@
 """The schedule for rows that one block would have to read twice."""
 
+import math
+
 from ...dialects import prim
 from ...ir.ranges import linear_terms
 from ..accesses import ALONG
 from ..cutedsl.hardware import FIRST_WITH_CLUSTERS, LARGEST_CLUSTER, WARP
 from ..heuristics import LONGEST_BLOCK_ROW, VECTOR_BYTES, next_power_of_two
-from .choice import Choice, Workload, clamp
+from .choice import Choice, Workload
 
 # Some blocks of a processor load while others compute, so each takes only a part of its registers.
 _HELD_BYTES = 128  # by each thread
-_FEWEST_WARPS, _MOST_WARPS = 8, 16
+_WARPS = (8, 4, 16, 2)  # in a block, the best first
 _REGISTERS = 64
+_LEAST_RAGGED_BYTES = 4  # for each position; a mask for each narrower lane costs more than a second read
 
 
 def choose_cluster(work: Workload) -> tuple[Choice, int] | None:
@@ -23,15 +26,18 @@ def choose_cluster(work: Workload) -> tuple[Choice, int] | None:
     along = [access for access in work.main if access.step(work.ranges, ALONG)]
     if not any(access.is_store for access in along) or (shift := _room_to_shift(work)) is None:
         return None
-    held = sum(access.type.dtype.itemsize for access in along if not access.is_store)
-    length = next_power_of_two(work.length + shift)
-    warps = length * next_power_of_two(max(held, 2)) // (WARP * _HELD_BYTES)  # in the whole cluster
-    if warps > LARGEST_CLUSTER * _MOST_WARPS:
+    held = next_power_of_two(max(sum(access.type.dtype.itemsize for access in along if not access.is_store), 2))
+    if held < _LEAST_RAGGED_BYTES and (shift or not work.ranges.is_multiple(work.kernel.length, VECTOR_BYTES // held)):
         return None
-    blocks = clamp(warps // _FEWEST_WARPS, 2, LARGEST_CLUSTER)
+    per_warp, length = WARP * _HELD_BYTES // held, work.length + shift
+    fitting = [(warps, math.ceil(length / (warps * per_warp))) for warps in _WARPS if per_warp]
+    fitting = [(warps, blocks) for warps, blocks in fitting if 1 < blocks <= LARGEST_CLUSTER]
+    if not fitting:
+        return None
+    warps, blocks = min(fitting, key=math.prod)  # a lane past the end of the row costs as much as any other
     reason = f"{blocks} blocks hold each row together, so that it is read once"
     extras = {"cluster": blocks, "registers": _REGISTERS}
-    return Choice("cluster", (1, length // blocks), warps // blocks, reason, extras), length - shift
+    return Choice("cluster", (1, warps * per_warp), warps, reason, extras), blocks * warps * per_warp - shift
 
 
 def _room_to_shift(work: Workload) -> int | None:

@@ -42,8 +42,11 @@ class _Sweep:
         held = max(held, 2) if held <= longest else min(longest, 4096)
         short = [replace(self._block(held), when=compare("le", length, held))] if least <= held else []
         if most > held and self.is_inner and (found := choose_cluster(self.work)):
-            shorter, (cluster, held) = held, found
-            short.append(replace(cluster, when=compare("gt", length, shorter) & compare("le", length, held)))
+            cluster, room = found
+            sparse = max(3 * room // 4, held)  # a cluster takes as long for a shorter row
+            short.append(replace(cluster, when=compare("gt", length, sparse) & compare("le", length, room)))
+            others = compare("gt", length, held) & (compare("le", length, sparse) | compare("gt", length, room))
+            return short + (self._long_rows(others) if least <= sparse or most > room else [])
         return short + (self._long_rows(compare("gt", length, held)) if most > held else [])
 
     def _long_rows(self, when: Condition) -> list[Choice]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from cutlass import Int32, Int64, cute
 
-from .arithmetic import where
+from .arithmetic import minimum, where
 from .layout import Layout, thread_id
 from .memory import Pointer, address_of, instruction, load, shared, store
 from .tiles import INTEGERS, Tile, full, pack, tile, unpack
@@ -143,13 +143,15 @@ class _Reduction:
             messages = []
             for block in (member + first for first in range(0, cluster.size, self.in_warp)):
                 sends, part = (block < cluster.size) & (warp < warps), cluster.rank() * warps + warp
-                messages += [(block & cluster.size - 1, offset(at, part), word, sends) for at, word in enumerate(words)]
+                messages += [
+                    (minimum(block, cluster.size - 1), offset(at, part), word, sends) for at, word in enumerate(words)
+                ]
             cluster.exchange(slots, size, messages)
         else:
             for at, word in enumerate(words):
                 store(slots, offset(at, warp), word, (member == 0) & (warp < warps))
             cute.arch.barrier()
-        readers = min(self.in_warp, parts)
+        readers = math.gcd(self.in_warp, parts)
 
         def read(first: int) -> Values:
             part = (member & readers - 1) + first
