@@ -171,7 +171,7 @@ def overloads_of(op: Any) -> list[Any]:
 
 
 def compile_with_autograd(
-    graph: Any, inputs: Sequence[Any], inference: Any, forward: Any, backward: Any, decompositions: Mapping[Any, Any]
+    graph: Any, inputs: Sequence[Any], decompositions: Mapping[Any, Any], inference: Any, forward: Any, backward: Any
 ) -> Callable[..., Any]:
     """AOTAutograd, with a compiler for each kind of graph. The backward one recomputes what is cheaper than to keep."""
     from torch._dynamo.backends.common import aot_autograd

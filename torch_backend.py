@@ -53,7 +53,7 @@ def compile_graph(
     decompositions = {op: function for op, function in _gradient_formulas().items() if op not in LOWERINGS}
     use_own_gradients(graph)
     with right_types():
-        return torch_api.compile_with_autograd(graph, inputs, *compilers, decompositions)
+        return torch_api.compile_with_autograd(graph, inputs, decompositions, *compilers)
 
 
 @cache

@@ -16,7 +16,7 @@ _OTHER_FLAGS = ("backend", "numerics", "scatter", "deterministic", "strict")
 
 def known_passes(files: list[Path]) -> dict[str, type[ModulePass]]:
     """Stepwell's passes, and those that the files define. Running a file also registers its ops and lowerings."""
-    known = dict(PASSES)
+    known: dict[str, type[ModulePass]] = dict(PASSES)
     for path in files:
         module = run_file(path)
         for found in filter(is_pass_class, vars(module).values()):

@@ -126,7 +126,7 @@ def _values_of(case: Case, wanted: Sequence[SSAValue], device: torch.device) -> 
     terminator(block).operands = [*snapshots, *map(twins.__getitem__, computed)]
     torch.manual_seed(SEED)
     results = interpret(module, copy_arguments(case.arguments), device) if computed else []
-    values = dict(zip(main_of(case.program.module).body.block.args, case.arguments))
+    values: dict[SSAValue, Any] = dict(zip(main_of(case.program.module).body.block.args, case.arguments))
     for value, snapshot, live in zip(computed, results, results[len(computed) :]):
         is_alike = isinstance(live, torch.Tensor) and live.shape == snapshot.shape
         values[value] = copy_with_strides(snapshot, live.stride()) if is_alike else snapshot

@@ -154,7 +154,8 @@ class Search:
         detail = departure.detail
         earlier = {other: launchers.get(other, own[other]) for other in suspects[:low]}
         if name in launchers and not is_wrong_with(earlier | {name: own[name]}):
-            detail += f"; the kernel's IR is right when interpreted, so the fault is in its {own[name].backend} code"
+            backend = getattr(own[name], "backend", None)
+            detail += f"; the kernel's IR is right when interpreted, so the fault is in its {backend} code"
         return replace(departure, detail=detail, kernel=name, source=source_of(own[name]))
 
     @cached_property

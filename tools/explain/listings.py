@@ -88,8 +88,8 @@ class _SteadyPrinter(Printer):
 
 def changes(before: list[Line], after: list[Line]) -> list[tuple[int, int, int, int]]:
     """Each stretch of lines that differs, as its start and end before, and then after."""
-    texts = ([(text, *origins) for text, origins in lines] for lines in (before, after))
-    steps = difflib.SequenceMatcher(None, *texts).get_opcodes()
+    old, new = ([(text, *origins) for text, origins in lines] for lines in (before, after))
+    steps = difflib.SequenceMatcher(None, old, new).get_opcodes()
     return [(start, end, new_start, new_end) for kind, start, end, new_start, new_end in steps if kind != "equal"]
 
 

@@ -6,7 +6,6 @@ import json
 import re
 from dataclasses import asdict
 from html import escape
-from importlib.resources import files
 from pathlib import Path
 
 from .facts import Explanation
@@ -49,7 +48,7 @@ def _data(found: Explanation, program: Path) -> dict[str, object]:
 
 
 def _asset(name: str) -> str:
-    return (files(__package__) / name).read_text(encoding="utf-8")
+    return Path(__file__).with_name(name).read_text(encoding="utf-8")
 
 
 def _digest(text: str) -> str:

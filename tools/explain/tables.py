@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from .facts import Explanation, KernelFacts
@@ -86,7 +87,7 @@ def _ops(names: list[str]) -> str:
     return ", ".join(texts[:_MOST_OPS] + ["..."] * (len(texts) > _MOST_OPS))
 
 
-def _short(sources: list[str | None]) -> str:
+def _short(sources: Iterable[str | None]) -> str:
     """`model.py:3, 7`"""
     lines: dict[str, list[str]] = {}
     for source in filter(None, sources):
