@@ -89,7 +89,7 @@ class Explanation:
             for remark in self.remarks
             if remark.kind == "fallback"
         }
-        unknown = "the IR came with this call"
+        unknown = "it is inside another fallback, or the IR came with it"
         return [
             call | {"reason": reasons.get((call["op"], call["source"]), unknown)} for call in self.calls("fallback")
         ]
