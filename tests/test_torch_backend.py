@@ -9,6 +9,7 @@ import stepwell
 import torch
 from harness import DEVICE, ENGINES
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
@@ -68,7 +69,7 @@ def test_one_compilation_trains_at_every_size(caplog):
 
 
 def test_a_convolutional_block_updates_its_statistics(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # whose batch norm is a call of its own
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # it would round to TF32
     model = nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.ReLU()).to(DEVICE)
     check_training(model, (randn(2, 2, 6, 6),), (randn(2, 2, 6, 6),), tolerance=1e-3)
 
@@ -77,6 +78,17 @@ def test_a_convolutional_block_updates_its_statistics(monkeypatch):
 def test_cross_entropy(reduction):
     loss = nn.CrossEntropyLoss(torch.rand(5), ignore_index=2, reduction=reduction).to(DEVICE)
     check_training(loss, (randn(6, 5), torch.tensor([0, 2, 4, 4, 1, 2], device=DEVICE)))
+
+
+@pytest.mark.parametrize(
+    "kind", ["FLASH", *(pytest.param(kind, marks=pytest.mark.gpu) for kind in ("EFFICIENT", "CUDNN"))]
+)
+def test_attention_keeps_its_state_for_the_backward_pass(kind):
+    def attend(x):
+        return nn.functional.scaled_dot_product_attention(x.sin(), x.cos(), x, is_causal=True)
+
+    with sdpa_kernel(getattr(SDPBackend, f"{kind}_ATTENTION")):
+        check_training(attend, *((randn(2, 2, n, 64, dtype=torch.float16),) for n in (40, 72)), tolerance=0.02)
 
 
 def test_autocast():

@@ -90,12 +90,19 @@ def _masked_select(kernel: Kernel, self: Tensor, mask: Tensor) -> Tensor:
     return kernel(self.new_empty(torch.broadcast_shapes(self.shape, mask.shape)), mask)
 
 
+def _efficient_attention(kernel: Kernel, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    """Outside a CUDA graph, eager keeps the state of dropout on the CPU, where the backward pass reads it."""
+    output, log_sums, seed, offset = kernel(*args, **kwargs)
+    return output, log_sums, *(state.new_empty((), device="cpu") for state in (seed, offset))
+
+
 _CORRECTIONS: dict[Any, Callable[..., Any]] = {
     **{op: partial(_retyped, op) for op in _DTYPES},
     aten.unique_dim.default: _unique_dim,
     aten.unique_consecutive.default: _unique_consecutive,
     aten.max_unpool2d.default: _max_unpool2d,
     aten.masked_select.default: _masked_select,
+    aten._scaled_dot_product_efficient_attention.default: _efficient_attention,
     # A graph that is traced again asserts the dtypes that it was first traced with. The importer drops these anyway.
     aten._assert_tensor_metadata.default: lambda *_, **__: None,
 }
