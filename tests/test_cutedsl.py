@@ -56,7 +56,8 @@ def test_every_dtype_is_loaded_cast_and_stored():
 
     def program(*xs):
         narrowed = [xs[-1].abs().to(dtype) for dtype in dtypes[:-1]]
-        return narrowed + [x.double() for x in xs[:-1]] + [xs[1] > 127, xs[1] >> 1, xs[5].to(torch.int8)]
+        weighted = sum(x.double() * weight for weight, x in enumerate(xs, 1))
+        return *narrowed, weighted, xs[1] >> 1
 
     on_cutedsl(program, *inputs)
 

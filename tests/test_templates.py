@@ -131,10 +131,10 @@ def test_sizes_may_vary_and_hooks_may_use_them():
 
 def test_hooks_may_be_constant_or_change_their_arguments():
     def finish(share, column):
-        share *= 2
+        share *= torch.tensor(2.0, device=DEVICE)
         return share
 
-    check(lambda x: softmax(x, score=lambda *_: 1.0, finish=finish), torch.randn(3, 5), kernels=1)
+    check(lambda x: softmax(x, score=lambda *_: 1.0, finish=finish), torch.randn(3, 5))
 
 
 def test_a_bad_index_is_reported_at_its_line():

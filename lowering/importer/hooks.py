@@ -67,6 +67,8 @@ def _ops_of_hook(start: Operation, end: Operation) -> list[Operation]:
         schema = schema_of(op.callee)
         given = schema.bind(op.args, op.kwargs)
         written = leaves([given.get(name) for name in schema.written_parameters(given)])
+        if schema.op_name == "detach_":  # which is how `torch.tensor` ends
+            written = []
         if any(isinstance(leaf, Ref) and op.operands[leaf.position] not in own for leaf in written):
             raise StepwellError(f"a hook cannot store, as {op.callee} does", source_of(op))
         if not schema.returns_alias or not op.operands or op.operands[0] in own:
