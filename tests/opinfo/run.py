@@ -24,7 +24,17 @@ from entries import DTYPES, VERDICTS, Outcome, Settings, all_entries, run_entry
 
 ENTRY_SECONDS = 120  # after which a worker counts as hung
 # The slowest entries go first, so that no worker is left with one at the end. On a GPU, eager compiles the first few.
-SLOW = ("*polygamma*", "special.zeta", "special.*", "*pool*", "*interpolate*", "*attention*", "*norm*", "*loss*")
+SLOW = (
+    "jiterator*",
+    "*polygamma*",
+    "special.zeta",
+    "special.*",
+    "*pool*",
+    "*interpolate*",
+    "*attention*",
+    "*norm*",
+    "*loss*",
+)
 
 
 def serve(connection, settings):
