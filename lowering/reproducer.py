@@ -25,6 +25,8 @@ def saving_reproducer(module: ModuleOp, flags: Sequence[str], cache: Path) -> It
     except (StepwellError, MemoryError, OSError):
         raise
     except Exception as error:
+        if type(error).__name__ == "OutOfMemoryError":  # PyTorch's, which this layer does not import
+            raise
         with suppress(OSError):  # the first error is the one to report
             digest = hashlib.sha256(f"{print_module(module)}{flags}".encode()).hexdigest()[:12]
             path = cache / "reproducers" / digest / "program.mlir"

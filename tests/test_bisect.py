@@ -153,6 +153,21 @@ def test_invalid_ir_and_a_second_run_of_a_pass_are_named(bisect):
     assert field(out, "FAULT") == "the pass 'bad-ir (2)' leaves invalid IR" and callees() == ["cumsum"]
 
 
+def test_the_command_loads_the_file_that_defines_a_custom_op(cli):
+    lines = [
+        "import stepwell, torch",
+        "@torch.library.custom_op('bisected::twice', mutates_args=[])",
+        "def twice(x: torch.Tensor) -> torch.Tensor: return x * 2",
+        "twice.register_fake(lambda x: torch.empty_like(x))",
+        "stepwell.register_lowering(twice)(lambda x: x * 3)",
+        "def program(): return lambda x: twice(x.exp()).sum(), (torch.ones(3),)",
+    ]
+    Path("own.py").write_text("\n".join(lines))
+    out = cli("bisect", "own.py:program", fails=True)
+    assert "'decompose'" in field(out, "FAULT") and field(out, "reduced").startswith("3 ops to 1,")
+    assert field(out, "reproduce").endswith(f"--load {Path('own.py').resolve()}")
+
+
 def test_another_programs_inputs_are_not_overwritten(bisect, cli):
     cli("run", "planted.py:layers", "--dump-ir", "dump")
     assert "holds the inputs of another program" in bisect("layers", "-o", "dump")

@@ -5,8 +5,10 @@ from argparse import Namespace
 from pathlib import Path
 
 import torch
+from xdsl.dialects.builtin import ModuleOp
 
 from ...compiler import Options
+from ...dialects.calls import CallOp
 from ...ir.errors import StepwellError
 from ...lowering.reproducer import with_heading
 from ..arguments import main_arguments
@@ -19,6 +21,7 @@ from ..sources import aten_program, open_on_device, options_from
 from ..summary import show
 
 _REDUCED = "reduced.mlir"
+_PYTORCHS_OWN = ("aten.", "prims.", "number.", "higher_order.")
 _KINDS = {"wrong": "gives a wrong result", "invalid": "leaves invalid IR", "crash": "fails"}
 
 
@@ -38,8 +41,14 @@ def main(arguments: Namespace) -> int:
         return 0
     _show_departure(departure)
     if not arguments.no_reduce and not search.is_lowered:
+        if source.path.suffix == ".py" and source.path not in arguments.load and _has_custom_ops(eager.module):
+            arguments.load = [*arguments.load, source.path]  # the text only names them
         _reduce(Case(search.program, main_arguments(eager, call)), departure, options, device, arguments)
     return 1
+
+
+def _has_custom_ops(module: ModuleOp) -> bool:
+    return any(isinstance(op, CallOp) and not op.callee.startswith(_PYTORCHS_OWN) for op in module.walk())
 
 
 def _check_folder(folder: Path, program: Path) -> None:
