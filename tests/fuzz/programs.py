@@ -250,6 +250,10 @@ def _try(expression, state, mutates):
             return "fails"
     if ".to(" in expression and ".dtype" in expression and not _converts_safely(operands.values()):
         return "fails"
+    if "index_put" in expression:  # it writes a whole row for each index, however small its result
+        target, index = (operands[name] for name in names_in(expression)[:2])
+        if index.numel() * math.prod(target.shape[1:]) > _MOST_ELEMENTS:
+            return "fails"
     wide = {name: x.double() if x.is_floating_point() else x for name, x in operands.items()}
     try:
         result, exact = (
