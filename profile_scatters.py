@@ -24,7 +24,8 @@ from .lowering.scatter.writes import Writes, scatters_in
 from .runtime.interpreter import interpret
 
 _FEWEST_ELEMENTS = 2**16  # below this, a scatter is over in about the time of a launch, whatever its keys
-_WINDOWS = 16  # of the largest chunk's length, spread over the writes
+_WINDOW = 16384  # about as many writes as run at the same time
+_WINDOWS = 16
 
 
 @dataclass(frozen=True)
@@ -121,7 +122,7 @@ def _return_only(module: ModuleOp, values: list[SSAValue]) -> None:
 
 def profile_of(keys: torch.Tensor, row_bytes: int) -> Profile:
     count = len(keys)
-    length = min(CHUNKS[-1], count)
+    length = min(_WINDOW, count)
     starts = torch.linspace(0, count - length, min(_WINDOWS, count // length), dtype=torch.float64).long()
     windows = torch.stack([keys[start : start + length] for start in starts.tolist()]).cpu()
     shares = [_busiest(windows), _busiest(windows // rows_per_region(row_bytes)), _share_of_changes(windows)]

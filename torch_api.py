@@ -225,6 +225,18 @@ def holds_data(tensor: torch.Tensor) -> bool:
     return not tensor.is_meta and not isinstance(tensor, torch._subclasses.FakeTensor)
 
 
+empty_on_current_device = torch._C._dynamo.guards._empty_strided_cuda  # (shape, strides, dtype); skips the dispatcher
+
+
+def current_device() -> int:
+    return torch._C._cuda_getDevice()
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is recording the current stream."""
+    return torch._C._cuda_isCurrentStreamCapturing()
+
+
 def current_stream(device_index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device_index)
 

@@ -95,6 +95,8 @@ class GatherOp(IndexedOp):
         require(all(dtype_of(index) in (DType.i32, DType.i64) for index in self.indices), "indices are i32 or i64")
 
 
+_SORTED_LENGTHS = tuple(2**power for power in range(1, 15))
+
 ScatterCombine = Literal["set", "add", "mul", "max", "min"]
 ScatterStrategy = Literal["atomics", "partition", "bins", "runs", "local_sort", "sort", "deterministic"]
 
@@ -134,7 +136,7 @@ class ScatterOp(PureOp):
     def check(self) -> None:
         shape = shape_of(self.source)
         require(self.combine == "set" or dtype_of(self.source).bits >= 32, "combines in 32 or 64 bits; cast first")
-        require(self.chunk is None or (self.chunk > 1 and self.chunk.bit_count() == 1), "a chunk is a power of two")
+        require(self.chunk in (None, *_SORTED_LENGTHS), "a chunk has 2, 4, ... or 16,384 writes")
         require(self.result.type == self.target.type, "the result must have the target's type")
         require(dtype_of(self.source) is dtype_of(self.target), "the source must have the target's dtype")
         require(dtype_of(self.mask) is DType.i1, "the mask must be i1")
@@ -185,7 +187,7 @@ class SortOp(SweepOp):
         kinds = [(shape_of(value), dtype_of(value)) for value in (*self.inputs, *self.outputs)]
         require(len(self.inputs) == 1 and kinds == kinds[:1] * 2, "gives one tensor like the one that it takes")
         (shape, dtype), _ = kinds
-        is_short = bool(shape) and type(shape[-1]) is int and shape[-1] in (2**power for power in range(1, 15))
+        is_short = bool(shape) and type(shape[-1]) is int and shape[-1] in _SORTED_LENGTHS
         require(dtype in (DType.i32, DType.i64) and is_short, "sorts rows of 2, 4, ... or 16,384 i32 or i64")
 
 

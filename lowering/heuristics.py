@@ -35,7 +35,7 @@ def padded(elements: int) -> int:
 
 def bins_held(ranges: Ranges, target: TensorType, copies: int) -> int:
     """How many elements of a scatter's target a block keeps in shared memory."""
-    room = SHARED_BYTES // (copies * target.dtype.itemsize) * BANKS // (BANKS + 1)
+    room = SHARED_BYTES // (copies * target.dtype.itemsize) // (BANKS + 1) * BANKS
     return max(int(min(ranges.bounds(target.numel)[1], max(2 * ranges.hint(target.numel), 256), room)), 1)
 
 

@@ -15,7 +15,7 @@ from .build import Binary
 
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # a CUfunction_attribute
 
-_PARAMETER_TYPES: dict[str, list[Any]] = {
+_PARAMETER_TYPES: dict[str, list[Any] | None] = {
     "cuInit": [c_uint],
     "cuGetErrorString": [c_int, POINTER(c_char_p)],
     "cuDeviceGet": [POINTER(c_int), c_int],
@@ -26,8 +26,9 @@ _PARAMETER_TYPES: dict[str, list[Any]] = {
     "cuModuleLoadData": [POINTER(c_void_p), c_char_p],
     "cuModuleGetFunction": [POINTER(c_void_p), c_void_p, c_char_p],
     "cuFuncSetAttribute": [c_void_p, c_int, c_int],
-    # function, grid x y z, block x y z, shared bytes, stream, parameters, extra
-    "cuLaunchKernel": [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p],
+    # It takes the function, grid x y z, block x y z, shared bytes, stream, parameters and extra. Declaring that would
+    # triple the cost of a call, so the launcher wraps its pointers itself.
+    "cuLaunchKernel": None,
 }
 
 
@@ -36,7 +37,9 @@ class Driver:
         self.library = library
         for name, types in _PARAMETER_TYPES.items():
             function = getattr(library, name)
-            function.argtypes, function.restype = types, c_int
+            function.restype = c_int
+            if types is not None:
+                function.argtypes = types
         self._contexts: dict[int, int] = {}
         self._functions: dict[tuple[int, Binary], int] = {}
         self.check(library.cuInit(0), "start CUDA")

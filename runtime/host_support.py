@@ -11,6 +11,8 @@ from ..ir.errors import LayoutError, StepwellError
 from ..tensor_memory import copy_with_strides, has_strides, may_repeat_places
 from ..tensor_memory import fill as fill
 from . import calls
+from .allocation import empty as empty
+from .allocation import fresh_workspace as fresh_workspace
 from .calls import conform as conform
 from .calls import copy_of as copy_of
 from .calls import resolve as resolve

@@ -15,6 +15,7 @@ from .driver import Driver, cuda_driver
 from .report import ALIGNMENT, MAX_BLOCKS, Kernel
 
 Launch = Callable[[int, Sequence[torch.Tensor], Sequence[int]], None]  # takes the number of blocks, buffers and sizes
+_Loaded = tuple[c_void_p, int, int]  # the function, its threads and its bytes of shared memory
 
 
 def launcher_for(kernel: Kernel, binary: Binary, device_index: int, arch: int) -> Launch:
@@ -40,7 +41,7 @@ class Launcher:
         self._driver, self._kernel, self._device_index, self._arch = driver, kernel, device_index, arch
         self._context = driver.context_of(device_index)
         self._aligned = self._load(binary)
-        self._variants: dict[tuple[int, ...], tuple[int, int, int]] = {}
+        self._variants: dict[tuple[int, ...], _Loaded] = {}
         self._pack = struct.Struct(f"{len(kernel.signature)}q").pack_into
         self._scratch = _Scratch(binary.parameters)
 
@@ -58,7 +59,7 @@ class Launcher:
 
         values, addresses, context, context_pointer = self._scratch.parts
         self._pack(values, 0, *pointers, *sizes)
-        stream = torch_api.current_stream(self._device_index)
+        stream = c_void_p(torch_api.current_stream(self._device_index))
         arguments = (function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, addresses, None)
         library = self._driver.library
         library.cuCtxGetCurrent(context_pointer)
@@ -70,10 +71,10 @@ class Launcher:
         if status:
             self._driver.check(status, f"launch {self._kernel.name}")
 
-    def _load(self, binary: Binary) -> tuple[int, int, int]:
-        return self._driver.load(binary, self._context), binary.threads, binary.shared_bytes
+    def _load(self, binary: Binary) -> _Loaded:
+        return c_void_p(self._driver.load(binary, self._context)), binary.threads, binary.shared_bytes
 
-    def _variant_for(self, pointers: list[int]) -> tuple[int, int, int]:
+    def _variant_for(self, pointers: list[int]) -> _Loaded:
         unaligned = tuple(position for position, address in enumerate(pointers) if address % ALIGNMENT)
         if unaligned not in self._variants:
             self._variants[unaligned] = self._load(build(self._kernel, self._arch, unaligned))

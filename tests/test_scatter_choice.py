@@ -73,7 +73,7 @@ def test_sampling_draws_no_random_numbers_and_changes_no_input():
 def test_the_profile():
     profile = profile_of(torch.tensor([0, 0, 1, 5] * 1024), row_bytes=256)
     assert (profile.hottest, profile.crowded, profile.changes) == (0.5, 0.75, 0.75)
-    assert profile.distinct == pytest.approx([3 / 256, 3 / 1024, 3 / 4096, 3 / 4096, 3 / 4096], rel=0.01)
+    assert profile.distinct == pytest.approx([3 / 256, 3 / 1024, 3 / 4096, 3 / 4096], rel=0.01)
 
 
 class Graph(torch.nn.Module):

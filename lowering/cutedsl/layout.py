@@ -92,7 +92,7 @@ def _can_span(access: Access, groups: Groups, function: kernel.FuncOp, capabilit
         return False
     is_global = isinstance(access.buffer, BlockArgument)
     if isinstance(access, kernel.AtomicOp):
-        is_plain_sum = is_global and kernel.element_type(access.buffer) is DType.f32 and not access.result.uses
+        is_plain_sum = kernel.element_type(access.buffer) is DType.f32 and not access.result.uses
         return is_plain_sum and capability >= FIRST_WITH_CLUSTERS and not groups.is_ragged(access)
     # Elsewhere only the tile at an edge is slow without vectors, but a whole cluster would wait for it.
     return not groups.is_ragged(access) or (is_global and function.cluster > 1)

@@ -7,12 +7,13 @@ from xdsl.ir import Block, Operation, SSAValue
 from ...dialects import host, prim
 from ...dialects.calls import CallOp
 from ...dialects.program import is_eager, main_of, ranges_of
+from ...ir.dtypes import DType
 from ...ir.errors import StepwellError
 from ...ir.literals import leaves
 from ...ir.op import Op, source_of
 from ...ir.origins import tracked
 from ...ir.symbolic import Size, free_symbols
-from ...ir.types import TensorType, type_of
+from ...ir.types import TensorType, tensor_type, type_of
 from .sizes import bind_sizes, sightings, stride_sightings
 from .spelling import Code, Names, comment, string, targets, tuple_of
 
@@ -59,7 +60,7 @@ class BodyEmitter:
         code, literal, operands = self.code, self.code.literal, self._operands(op)
         match op:
             case host.AllocOp():
-                code.add(f"{self._define(op.result, 'buffer')} = {self._allocation(type_of(op.result), op.zeroed)}")
+                code.add(f"{self._define(op.result, 'buffer')} = {self._allocation(op)}")
             case host.ViewOp():
                 type_ = type_of(op.result)
                 offset = f", {operands[0]}.storage_offset() + {literal(op.offset)}" if op.offset != 0 else ""
@@ -92,11 +93,14 @@ class BodyEmitter:
             case _:
                 raise StepwellError(f"the pipeline left {op.name} where only host ops and calls can run", source_of(op))
 
-    def _allocation(self, type_: TensorType, zeroed: bool) -> str:
-        literal = self.code.literal
-        options = f"dtype={literal(type_.dtype)}, device={literal(type_.device) if type_.device else 'device'}"
-        empty = f"torch.empty_strided({literal(type_.shape)}, {literal(type_.strides)}, {options})"
-        return f"{empty}.zero_()" if zeroed else empty
+    def _allocation(self, op: host.AllocOp) -> str:
+        code, type_ = self.code, type_of(op.result)
+        is_scratch = all(isinstance(use.operation, host.LaunchOp | host.FreeOp) for use in op.result.uses)
+        if op.zeroed and is_scratch and type_ == tensor_type([type_.numel], DType.i64):
+            return code.support("fresh_workspace", code.literal(type_.numel), "device")
+        layout = map(code.literal, (type_.shape, type_.strides, type_.dtype))
+        empty = code.support("empty", *layout, code.literal(type_.device) if type_.device else "device")
+        return f"{empty}.zero_()" if op.zeroed else empty
 
     def _emit_call(self, op: CallOp) -> None:
         code, operands = self.code, self._operands(op)

@@ -17,7 +17,7 @@ from ...ir.symbolic import SYMBOL_NAME, is_symbolic, to_text
 SUPPORT = (
     *("StepwellError", "arranged", "call", "call_once", "common_device", "conform", "copy_of", "expect_constant"),
     *("expect_device", "expect_number", "expect_range", "expect_tensor", "fill", "resolve", "unpack_arguments"),
-    *("unpack_mapping", "unpack_sequence", "write_through", "wrong_shape"),
+    *("unpack_mapping", "unpack_sequence", "write_through", "wrong_shape", "empty", "fresh_workspace"),
 )
 _RESERVED = {
     *SUPPORT,

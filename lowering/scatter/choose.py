@@ -45,7 +45,7 @@ class ChooseScatter(ModulePass):
                 self._choose(writes, Costs(writes, target_of(op), has_constant_keys(writes, op)))
 
     def _choose(self, writes: Writes, costs: Costs) -> None:
-        chunk = writes.op.chunk or min(CHUNKS, key=costs.local_sort)
+        chunk = min(CHUNKS, key=costs.local_sort)
         if self.strategy != "auto":
             return self._decide(writes, self.strategy, f"that was asked for ({costs})", chunk)
         times = _estimates(costs, chunk)
@@ -54,7 +54,7 @@ class ChooseScatter(ModulePass):
         return self._decide(writes, best, f"estimated µs are {listed} ({costs})", chunk)
 
     def _decide(self, writes: Writes, strategy: Any, reason: str, chunk: int | None = None) -> None:
-        writes.op.strategy, writes.op.chunk = strategy, chunk if strategy == "local_sort" else None
+        writes.op.strategy, writes.op.chunk = strategy, (writes.op.chunk or chunk) if strategy == "local_sort" else None
         remark(self.name, f"the strategy is {strategy}: {reason}", source_of(writes.op))
 
 

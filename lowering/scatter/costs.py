@@ -14,7 +14,8 @@ from ..accesses import is_fusible, trace_reads
 from ..heuristics import NARROWEST_SERIAL, SERIAL_COLUMNS, SHARED_BYTES, VECTOR_BYTES, next_power_of_two
 from .writes import Writes
 
-CHUNKS = (256, 1024, 4096, 16384)  # the writes that one block sorts
+_SORTED_KEY = {256: 9e-6, 1024: 13e-6, 4096: 28e-6}  # by how many one block sorts
+CHUNKS = tuple(_SORTED_KEY)
 DEFAULT_CHUNK = 1024
 DEFAULT_BUDGET = 0.10
 REGION_BYTES = 512  # atomics that fall within so many bytes wait for each other
@@ -24,8 +25,10 @@ _LAUNCH = 2.5
 _STREAM = 4e6  # bytes from memory
 _CACHE_BYTES = 30e6
 _SECTOR = 32  # bytes that the cache reads or combines at once
-_ATOMIC_SECTORS = 70e3  # spread over the whole cache
+_ATOMIC_SECTORS = 75e3  # spread over the whole cache
 _QUEUED_SECTOR = 0.85e-3  # within one region
+_QUEUED_BIN = 15e-3
+_SORT_CALL = 170  # PyTorch's sort takes so many launches that the host cannot be quicker
 _INSTRUCTIONS = 6800  # of whole warps, on each processor
 
 
@@ -90,12 +93,13 @@ class Costs:
         self.target_bytes = self.rows * self.row_bytes
         self.sectors = math.ceil(self.row_bytes / _SECTOR)
         # Only sums of f32 have vector atomics. Others pass over a row's sectors once for each element of a vector.
-        is_vector = op.combine == "add" and writes.dtype is DType.f32
-        self.passes = 1 if is_vector else math.gcd(self.width, VECTOR_BYTES // writes.dtype.itemsize)
+        self.has_vectors = op.combine == "add" and writes.dtype is DType.f32 and self.width % 4 == 0
+        self.passes = 1 if self.has_vectors else math.gcd(self.width, VECTOR_BYTES // writes.dtype.itemsize)
         roots = [(value, dims(len(writes.shape))) for value in op.operands[1:]]
         reads = trace_reads(roots, writes.ranges.over(writes.shape), lambda value: not is_fusible(value.owner))
         types = [type_of(value) for value in dict(reads)]
         self.read_bytes = sum(min(hint(t.numel), self.count * self.width) * t.dtype.itemsize for t in types)
+        self.small_reads = sum(hint(t.numel) == self.count for t in types) - 1  # beside the index
         self.local_sort_bytes, self.sort_bytes = 8 * self.count, 40 * self.count
         self.fits_in_bins = self.target_bytes * 33 // 32 <= SHARED_BYTES
         self.run = self._longest_run()
@@ -119,36 +123,45 @@ class Costs:
     def partition(self, copies: int) -> float:
         filling = 2 * (_LAUNCH + copies * self.target_bytes / _STREAM)
         crowded = min(self.profile.crowded * max(REGION_BYTES / self.target_bytes, 1) / copies, 1)
-        return self._kernel(1, crowded, copies=copies) + filling
+        # Hot rows that lie far apart fall unevenly on the slices of the cache.
+        return self._kernel(1, math.hypot(crowded, 0.2 * math.sqrt(crowded)), copies=copies) + filling
 
     def runs(self) -> float:
         kept = min(self.profile.changes + 1 / self.run, 1)
         return self._kernel(kept, self.profile.crowded * kept, self._scanning)
 
     def local_sort(self, chunk: int) -> float:
-        distinct = self.profile.distinct[min(range(len(CHUNKS)), key=lambda at: abs(CHUNKS[at] - chunk))]
-        sorting = 4 + max(self.count, chunk * self.target.processors) * math.log2(chunk) ** 2 * 0.085e-6
-        crowded = self.profile.crowded
+        per_key = _SORTED_KEY[chunk] * (1 if (self.rows + 2) * chunk <= 2**32 else 3)
+        sorting = 2 * _LAUNCH + max(self.count, 4 * chunk * self.target.processors) * per_key
+        crowded, kept = self.profile.crowded, min(self.profile.distinct[CHUNKS.index(chunk)] + 1 / self.run, 1)
         crowded = min(crowded / max(self.profile.hottest * chunk, 1) + crowded / self.run, crowded)
-        return sorting + self._kernel(min(distinct + 1 / self.run, 1), crowded, 1.5 * self._scanning)
+        return sorting + self._kernel(kept, crowded, 1.5 * self._scanning)
 
     def sort(self) -> float:
         key_bytes = 1 if self.rows < 255 else 2 if self.rows < 65535 else 4
         sorting = _LAUNCH + (0 if self.has_constant_keys else 40 + self.count * (8 + 10 * key_bytes) * 1e-6)
         # A short read brings more along, which is wasted unless its neighbours have the same key.
-        scattered = self.count * max(2 * _SECTOR - self.row_bytes, 0) * self.profile.distinct[0]
+        scattered = self.count * 2 * _SECTOR * self.profile.distinct[0] * max(self.small_reads, 0)
         kept = min(self.profile.distinct[-1] + 1 / self.run, 1)
-        return sorting + self._kernel(kept, self.profile.crowded / self.run, 1.5 * self._scanning, scattered)
+        time = sorting + self._kernel(kept, self.profile.crowded / self.run, 1.5 * self._scanning, scattered)
+        return time if self.has_constant_keys else max(time, _SORT_CALL)
 
     def bins(self) -> float:
-        combining = self._issuing(self.count * self.width / 32 * 25 * (1 + self.profile.hottest / 2))
+        hottest, copies = self.profile.hottest, min(max(SHARED_BYTES // (2 * self.target_bytes), 1), 32)
+        is_narrow = self.width < NARROWEST_SERIAL
+        # Threads of one warp that meet in a bin take turns, and so do warps.
+        turns = 1 + is_narrow * (32 / copies - 1) * max(hottest, 1 - self.profile.changes)
+        each = 25 if is_narrow else 18 if self.has_vectors else 40
+        combining = self._issuing(self.count * self.width / 32 * each * turns)
+        queued = self.count * hottest / (copies * self.target.processors) * _QUEUED_BIN
         flushing = self.target.processors * min(self.rows * self.sectors, self.count) / _ATOMIC_SECTORS
-        return 2 * _LAUNCH + math.hypot(self.read_bytes / _STREAM, combining) + flushing
+        return 2 * _LAUNCH + math.hypot(self.read_bytes / _STREAM, combining, queued) + flushing
 
     def _queued(self, share: float) -> float:
         """For a share of the writes that go one after another. Threads of a warp that hit one sector go together."""
         sectors = max(min(self.row_bytes, REGION_BYTES) / _SECTOR, 0.5)
-        return self.count * share * self.passes * sectors * _QUEUED_SECTOR
+        on_one_row = self.profile.hottest / max(self.profile.crowded, 1e-9)
+        return self.count * share * self.passes * max(sectors, 2 * on_one_row) * _QUEUED_SECTOR
 
     def _issuing(self, instructions: float) -> float:
         return instructions / (_INSTRUCTIONS * self.target.processors)
@@ -167,6 +180,5 @@ class Costs:
         touched = self.profile.distinct[-1] * self.count * self.sectors * _SECTOR * copies
         misses = 2 * sectors * _SECTOR * max(1 - _CACHE_BYTES / max(touched, 1), 0)
         streaming = (self.read_bytes + more_bytes + misses) / _STREAM
-        # Regions share the slices of the cache, and some slices get several of the busier ones.
-        queued = self._queued(math.hypot(crowded, 0.3 * math.sqrt(crowded * kept)))
+        queued = self._queued(crowded)
         return _LAUNCH + math.hypot(streaming, sectors * self.passes / _ATOMIC_SECTORS, queued, computing)

@@ -53,7 +53,13 @@ def _bins(work: Workload, scatter: prim.ScatterOp) -> Choice:
     warps = min(32 // resident, warps_for(next_power_of_two(work.rows // work.processors), 4) * 2)
     elements = 32 * warps * 8
     columns = 1 if width is None else min(next_power_of_two(work.ranges.hint(width)), elements)
-    extras = {"width": width, "copies": copies, "blocks": resident * work.processors, "prefetch": 1, "registers": 64}
+    extras = {
+        "width": width,
+        "copies": copies,
+        "blocks": resident * work.processors,
+        "prefetch": int(resident == 1),
+        "registers": 64,
+    }
     return Choice("bins", (elements // columns, columns), warps, "its writes meet in shared memory first", extras)
 
 

@@ -11,7 +11,7 @@ from ...ir.dtypes import DType, signed_int
 from ...ir.errors import StepwellError
 from ...ir.layout import is_dense
 from ...ir.op import source_of
-from ...ir.symbolic import Size, minimum, substitute
+from ...ir.symbolic import Size, maximum, minimum, substitute
 from ...ir.types import common_shape, dtype_of, shape_of, type_of
 from ..heuristics import BANKS, bins_held, padded
 from .indices import variables_in
@@ -42,12 +42,16 @@ class Bins(Strategy):
         tile = writer.define(named(self._body.args[0], "tile"), _LOOP)
         self._tiles = self._at(tile)
         own = list(self.indices.lanes)
-        self._at(named(writer.apply("add", tile, op.prefetch * op.blocks), "later_tile"))
+        # A hint past the end of a tensor is harmless, but slow where no memory is mapped.
+        last_whole = writer.cast(self.indices.value(maximum(self._tiles.grid - 2, 0)), DType.i32)
+        later = writer.apply("min", writer.apply("add", tile, op.prefetch * op.blocks), last_whole)
+        self._at(named(later, "later_tile"))
         self._later = dict(zip(own, list(self.indices.lanes)[len(own) :]))
         self.row, self.grid = self._tiles.row, minimum(self._tiles.grid, op.blocks)
         self._stop = writer.cast(self.indices.value(self._tiles.grid), DType.i32)
 
-        size = op.copies * (self.held if self._interleaves else padded(self.held))
+        self._stride = self.held if self._interleaves or self._has_vectors else padded(self.held)
+        size = op.copies * self._stride
         self.bins = writer.value(kernel.SharedOp.make([], [kernel.BufferType(self.target.dtype)], size=size), "bins")
         self.identity = writer.constant(self.scatter.identity, self.target.dtype)
         self._for_each(writer.constant(size, DType.i32), 0, self._clear)
@@ -66,12 +70,18 @@ class Bins(Strategy):
         """Whether the threads of a warp go to different rows. A copy for each then gives each a bank of its own."""
         return self.op.width is None and self.op.copies > 1
 
+    @property
+    def _has_vectors(self) -> bool:
+        """Whether a thread can add four neighbouring elements at once."""
+        is_sum = self.scatter.combine == "add" and self.target.dtype is DType.f32
+        return is_sum and self.op.width is not None and self.indices.ranges.is_multiple(self.op.width, 4)
+
     def _place(self, element: SSAValue, copy: SSAValue | int) -> SSAValue:
         apply = self.writer.apply
         if self._interleaves:
             return apply("add", apply("mul", element, self.op.copies), copy)
-        start = copy * padded(self.held) if isinstance(copy, int) else apply("mul", copy, padded(self.held))
-        return apply("add", self._skewed(element), start)
+        start = copy * self._stride if isinstance(copy, int) else apply("mul", copy, self._stride)
+        return apply("add", element if self._has_vectors else self._skewed(element), start)
 
     def _skewed(self, number: SSAValue) -> SSAValue:
         """Threads hold vectors, so their numbers are 2, 4 or 8 apart. This spreads them over all banks again."""

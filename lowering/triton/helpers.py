@@ -65,17 +65,16 @@ def sort_row(x, BITS: tl.constexpr, THREADS: tl.constexpr):
     if 2**BITS > 4 * THREADS:  # the order does not matter yet, so call neighbours those that one thread holds
         x = tl.permute(tl.reshape(x, [2**BITS // (4 * THREADS), THREADS, 4]), [1, 0, 2])
     x = tl.reshape(x, [2] * BITS)  # an axis for each bit of a position, the highest first
-    for merged in tl.static_range(1, BITS + 1):
-        # Every other run must fall, and it does if its complement rises.
-        if merged < BITS:
-            falls = -tl.reshape(tl.arange(0, 2), [1] * (BITS - merged - 1) + [2] + [1] * merged).to(x.dtype)
-            x ^= falls
-        for axis in tl.static_range(BITS - merged, BITS):
-            is_upper = tl.reshape(tl.arange(0, 2), [1] * axis + [2] + [1] * (BITS - axis - 1)) == 1
-            partner = x ^ tl.xor_sum(x, axis, keep_dims=True)
-            x = tl.where(is_upper, tl.maximum(x, partner), tl.minimum(x, partner))
-        if merged < BITS:
-            x ^= falls
+    for merged in range(1, BITS + 1):  # unrolled, the code would not fit in the instruction cache
+        # Every other run must fall, and it does if its complement rises. The last round's complement is undone.
+        for axis in tl.static_range(BITS - 1):
+            if (merged == BITS - 1 - axis) | (merged == BITS - axis):
+                x ^= -tl.reshape(tl.arange(0, 2), [1] * axis + [2] + [1] * (BITS - axis - 1)).to(x.dtype)
+        for axis in tl.static_range(BITS):
+            if merged >= BITS - axis:
+                is_upper = tl.reshape(tl.arange(0, 2), [1] * axis + [2] + [1] * (BITS - axis - 1)) == 1
+                partner = x ^ tl.xor_sum(x, axis, keep_dims=True)
+                x = tl.where(is_upper, tl.maximum(x, partner), tl.minimum(x, partner))
     return tl.reshape(x, [2**BITS])
 ''',
     "raise_flag": '''
