@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import torch
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 
 from . import torch_api
@@ -27,7 +28,7 @@ from .ir.op import source_of
 from .ir.passes import AfterPass, Pipeline, pipeline_text, resolve_pipeline, run_pipeline
 from .ir.remarks import collect_remarks, remark
 from .ir.symbolic import free_symbols
-from .ir.types import TensorType, sizes_in
+from .ir.types import TensorType, dtype_of, sizes_in
 from .lowering.emit import emit_kernel
 from .lowering.fuse import Fuse
 from .lowering.importer import Program, read_program
@@ -37,7 +38,7 @@ from .lowering.pipeline import PASSES, complete, default_pipeline
 from .lowering.reproducer import saving_reproducer
 from .lowering.roundings import PinRoundings
 from .lowering.scatter import ChooseScatter, LowerScatter, PartitionScatter
-from .lowering.scatter.choose import STRATEGIES
+from .lowering.scatter.choose import STRATEGIES, depends_on_order
 from .lowering.tile import Tile
 from .profile_scatters import ScatterSampler
 from .runtime.cache import cache_folder
@@ -253,6 +254,17 @@ def _check_can_compile(program: Program, options: Options) -> None:
         kernels_of(program.module) or any(isinstance(op, prim.FusionOp) for op in program.module.walk())
     ):
         raise StepwellError("numerics='eager' comes too late for IR that is fused already; start from an earlier level")
+    settled = [op for op in program.module.walk() if isinstance(op.parent_op(), prim.FusedOp) or _is_atomic_write(op)]
+    scatters = [op for op in settled if isinstance(op, prim.ScatterOp) and not op.unique]
+    atomics = [op for op in settled if isinstance(op, kernel.AtomicOp)]
+    is_unordered = any(map(depends_on_order, scatters)) or any(dtype_of(op.value).is_float for op in atomics)
+    if (options.is_deterministic and is_unordered) or (options.scatter != "auto" and (scatters or atomics)):
+        option = "deterministic" if options.scatter == "auto" else "scatter"
+        raise StepwellError(f"'{option}' comes too late for a scatter that is fused; start from an earlier level")
+
+
+def _is_atomic_write(op: Operation) -> bool:
+    return isinstance(op, kernel.AtomicOp) and not op.result.uses
 
 
 def timer_for(device: torch.device | None) -> Timer | None:

@@ -19,7 +19,7 @@ from .ir.remarks import remark
 from .ir.symbolic import free_symbols
 from .ir.types import sizes_in
 from .lowering.scatter import ChooseScatter, PartitionScatter
-from .lowering.scatter.costs import CHUNKS, Profile, rows_per_region
+from .lowering.scatter.profile import CHUNKS, Profile, rows_per_region
 from .lowering.scatter.writes import Writes, scatters_in
 from .runtime.interpreter import interpret
 

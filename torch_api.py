@@ -228,10 +228,6 @@ def holds_data(tensor: torch.Tensor) -> bool:
 empty_on_current_device = torch._C._dynamo.guards._empty_strided_cuda  # (shape, strides, dtype); skips the dispatcher
 
 
-def current_device() -> int:
-    return torch._C._cuda_getDevice()
-
-
 def is_capturing() -> bool:
     """Whether a CUDA graph is recording the current stream."""
     return torch._C._cuda_isCurrentStreamCapturing()

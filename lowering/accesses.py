@@ -145,7 +145,7 @@ def sweeps_memory_in_order(op: prim.SweepOp, sizes: Ranges) -> bool:
     """Whether a sweep's rows lie along memory, rather than across it, in the largest tensor that feeds it."""
     shape = shape_of(op.inputs[0])
     ranges, index = sizes.over(shape), dims(len(shape))
-    reads = trace_reads([(value, index) for value in op.inputs], ranges, _is_sweep_or_stored)
+    reads = trace_reads([(value, index) for value in op.inputs], ranges, is_sweep_or_stored)
     if not reads:
         return True
     value, at = max(reads, key=lambda read: ranges.hint(type_of(read[0]).numel))
@@ -155,5 +155,5 @@ def sweeps_memory_in_order(op: prim.SweepOp, sizes: Ranges) -> bool:
     return not moving or min(moving, key=steps.__getitem__) in op.swept
 
 
-def _is_sweep_or_stored(value: SSAValue) -> bool:
+def is_sweep_or_stored(value: SSAValue) -> bool:
     return not is_fusible(value.owner) or isinstance(value.owner, prim.SweepOp | prim.StoreOp)

@@ -1,5 +1,6 @@
 """The thresholds on which several passes must agree. They read hints, so no pass may rely on them for legality."""
 
+from ..ir.layout import span
 from ..ir.ranges import Ranges
 from ..ir.symbolic import Size
 from ..ir.types import TensorType
@@ -34,9 +35,10 @@ def padded(elements: int) -> int:
 
 
 def bins_held(ranges: Ranges, target: TensorType, copies: int) -> int:
-    """How many elements of a scatter's target a block keeps in shared memory."""
+    """How many elements of the memory of a scatter's target, gaps included, a block keeps in shared memory."""
     room = SHARED_BYTES // (copies * target.dtype.itemsize) // (BANKS + 1) * BANKS
-    return max(int(min(ranges.bounds(target.numel)[1], max(2 * ranges.hint(target.numel), 256), room)), 1)
+    reach = span(target.shape, target.strides)
+    return max(int(min(ranges.bounds(reach)[1], max(2 * ranges.hint(reach), 256), room)), 1)
 
 
 def rows_to_fill(processors: int, is_inner: bool) -> int:

@@ -39,7 +39,7 @@ class WriteInPlace(ModulePass):
             kernel = kernels[launch.kernel]
             others = [reader for reader in _readers(write.target) if reader is not write and reader is not launch]
             is_last_reader = all(position.get(reader, len(position)) < position[launch] for reader in others)
-            is_private = all(isinstance(user, host.LaunchOp) for user in users)
+            is_private = not any(_hands_on(use.operation) for alias in _aliases(write.value) for use in alias.uses)
             if (
                 isinstance(kernel, prim.KernelOp)
                 and is_last_reader
@@ -52,6 +52,11 @@ class WriteInPlace(ModulePass):
                 replace(temporary, target)
                 if kernel.stores[0].source in kernel.block.args and set(launch.buffers) == {target}:
                     _drop(launch, kernel, op)  # the copy that a scatter was to overwrite
+
+
+def _hands_on(user: Operation) -> bool:
+    """Whether an op may keep its operand, which would then change with the argument."""
+    return user.name == "func.return" or (isinstance(user, prim.PrimCallOp) and (user.ordered or bool(user.regions)))
 
 
 def _drop(launch: host.LaunchOp, kernel: prim.KernelOp, module: ModuleOp) -> None:

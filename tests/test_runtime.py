@@ -20,7 +20,7 @@ from stepwell.dialects.text import new_module, parse_module, print_module
 from stepwell.ir.dtypes import DType
 from stepwell.ir.errors import LayoutError
 from stepwell.ir.types import dtype_of, tensor_type
-from stepwell.runtime import build, faults
+from stepwell.runtime import allocation, build, faults
 from stepwell.runtime.artifact import is_artifact
 from stepwell.runtime.driver import Driver
 from stepwell.runtime.interpreter import interpret
@@ -607,3 +607,10 @@ def test_saving_leaves_other_folders_alone(tmp_path):
         with pytest.raises(StepwellError, match="not a Stepwell artifact"):
             compiled.save(path)
     assert (tmp_path / "manifest.json").read_text() == "{}"
+
+
+def test_no_workspace_is_handed_out_twice():
+    taken = [allocation._next_of_batch(32, CPU, stream) for stream in (0, 1) * 40]
+    assert len({workspace.data_ptr() for workspace in taken}) == 80 and not torch.stack(taken).any()
+    storages = [{workspace.untyped_storage().data_ptr() for workspace in taken[stream::2]} for stream in (0, 1)]
+    assert len(storages[0]) == 2 and not storages[0] & storages[1]

@@ -256,3 +256,66 @@ for bits, dtype in (1, torch.int32), (5, torch.int64), (9, torch.int32):
     assert torch.equal(x, expected)
 """)
     assert subprocess.run([sys.executable, script], env=os.environ | {"TRITON_INTERPRET": "1"}).returncode == 0
+
+
+@every_strategy
+def test_a_scatter_may_read_the_result_of_another(scatter):
+    def two_layers(x, sources, targets):
+        for _ in range(2):
+            x = torch.zeros_like(x).index_add(0, targets, x[sources]).relu()
+        return x
+
+    check(two_layers, whole(9, 3), keys(9, 32), keys(9, 32), scatter=scatter)
+
+
+def test_a_sorted_read_is_masked_where_its_tile_overhangs():
+    check(accumulate, whole(7, 3), keys(7, 256), whole(256, 3), scatter="local_sort")
+
+
+def test_bins_leave_the_gaps_of_a_target_alone():
+    check(lambda x, i, v: x.index_add_(0, i, v), whole(16, 8)[:, :4], keys(16, 90), whole(90, 4), scatter="bins")
+
+
+def test_a_cache_that_a_library_call_reads_is_updated_in_place():
+    def step(cache, place, new, query):
+        cache[:, place] = new
+        return query @ cache.mT
+
+    compiled = check(step, whole(2, 90, 8), torch.tensor([7]), whole(2, 1, 8), whole(2, 1, 8), kernels=1)
+    assert "fill(" not in compiled.compiled.host_source
+    check(lambda x, i: x.index_fill_(0, i, 3).clone()[1:], whole(90), keys(90, 2))
+
+
+def test_histc():
+    x = torch.cat([torch.randn(300), torch.tensor([-2, 1, float("nan"), float("inf")])])
+    check(lambda x: x.histc(7, -2, 1), x)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x, i: x.index_add(0, i.float(), x[:5]),
+        lambda x, i: x.index_reduce(0, i, x[:8], "amax"),
+        lambda x, i: i.bincount(x[:8, 0]),
+    ],
+)
+def test_what_eager_refuses_gives_no_result(program):
+    inputs = whole(30, 4).to(DEVICE), torch.arange(5, device=DEVICE)
+    with pytest.raises(stepwell.StepwellError):
+        stepwell.compile(program, inputs)(*inputs)
+
+
+def test_options_apply_to_lowered_ir_or_are_refused():
+    def program(x, index, values):
+        return x.index_put((index, index % 3), values, accumulate=True)
+
+    inputs = [value.to(DEVICE) for value in (whole(5, 3), keys(5, 64), whole(64))]
+    module = stepwell.import_program(program, inputs)
+    stepwell.run_passes(module, "decompose,choose-scatter{strategy=runs},lower-scatter")
+    for options, said in ({"deterministic": True}, "is deterministic"), ({"scatter": "sort"}, "is sort"):
+        compiled = stepwell.compile(module, **options)
+        assert said in str(compiled.report.remarks) and torch.equal(compiled(*inputs), program(*inputs))
+    for pipeline in "fuse", "outline,schedule,tile":
+        stepwell.run_passes(module, pipeline)
+        with pytest.raises(stepwell.StepwellError, match="'deterministic' comes too late"):
+            stepwell.compile(module, deterministic=True)

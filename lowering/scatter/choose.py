@@ -12,8 +12,10 @@ from ...dialects.program import target_of
 from ...ir.errors import StepwellError
 from ...ir.op import source_of
 from ...ir.remarks import remark
-from .costs import CHUNKS, DEFAULT_BUDGET, Costs, budget_of, can_use_bins
+from ...ir.types import dtype_of
+from .costs import DEFAULT_BUDGET, Costs, budget_of, can_use_bins
 from .partition import PartitionScatter
+from .profile import CHUNKS
 from .writes import Writes, has_constant_keys, scatters_in
 
 STRATEGIES: tuple[str, ...] = get_args(prim.ScatterStrategy)
@@ -22,7 +24,7 @@ _LEAST_GAIN = 1.15  # estimates are rough, and plain atomics depend least on the
 
 @dataclass(frozen=True)
 class ChooseScatter(ModulePass):
-    """Gives each scatter that has no strategy the one that should be fastest, or else the `strategy` asked for."""
+    """Gives each scatter that has no strategy the one that should be fastest, or gives all the `strategy` asked for."""
 
     name = "choose-scatter"
 
@@ -36,13 +38,13 @@ class ChooseScatter(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for writes in scatters_in(op):
             scatter = writes.op
-            depends_on_order = scatter.combine == "set" or (scatter.combine == "add" and writes.dtype.is_float)
-            if self.strategy == "deterministic" or (self.deterministic and depends_on_order):
+            if self.strategy == "deterministic" or (self.deterministic and depends_on_order(scatter)):
                 self._decide(writes, "deterministic", "its result would otherwise depend on the order of its writes")
-            elif scatter.combine == "mul":
-                self._decide(writes, "deterministic", "there is no atomic product")
-            elif scatter.combine != "set" and scatter.strategy is None:
+            elif scatter.combine in ("add", "max", "min") and self._may_change(scatter.strategy):
                 self._choose(writes, Costs(writes, target_of(op), has_constant_keys(writes, op)))
+
+    def _may_change(self, strategy: str | None) -> bool:
+        return strategy is None or (self.strategy != "auto" and strategy != "deterministic")
 
     def _choose(self, writes: Writes, costs: Costs) -> None:
         chunk = min(CHUNKS, key=costs.local_sort)
@@ -56,6 +58,10 @@ class ChooseScatter(ModulePass):
     def _decide(self, writes: Writes, strategy: Any, reason: str, chunk: int | None = None) -> None:
         writes.op.strategy, writes.op.chunk = strategy, (writes.op.chunk or chunk) if strategy == "local_sort" else None
         remark(self.name, f"the strategy is {strategy}: {reason}", source_of(writes.op))
+
+
+def depends_on_order(op: prim.ScatterOp) -> bool:
+    return not op.unique and (op.combine == "set" or (op.combine == "add" and dtype_of(op.result).is_float))
 
 
 def _estimates(costs: Costs, chunk: int) -> dict[str, float]:

@@ -1,73 +1,55 @@
-"""How many microseconds each strategy should take. The constants come from `benchmarks/scatter_sweep.py`."""
+"""How many microseconds each strategy should take. The constants are fitted to `benchmarks/scatter_sweep.py`.
+
+A kernel is held up by several things at once. Its time is taken as the root of the sum of their squares, which is near
+the largest of them, and somewhat more where they are alike.
+"""
 
 import math
-from dataclasses import asdict, dataclass
-from typing import Any
 
 from ...dialects import host
 from ...ir.dtypes import DType
-from ...ir.errors import StepwellError
-from ...ir.op import source_of
 from ...ir.symbolic import dims
 from ...ir.types import type_of
-from ..accesses import is_fusible, trace_reads
-from ..heuristics import NARROWEST_SERIAL, SERIAL_COLUMNS, SHARED_BYTES, VECTOR_BYTES, next_power_of_two
+from ..accesses import is_sweep_or_stored, trace_reads
+from ..heuristics import (
+    BANKS,
+    LONGEST_BLOCK_COLUMN,
+    NARROWEST_SERIAL,
+    SERIAL_COLUMNS,
+    SHARED_BYTES,
+    VECTOR_BYTES,
+    next_power_of_two,
+    padded,
+)
+from .profile import CHUNKS, REGION_BYTES, Profile
 from .writes import Writes
 
-_SORTED_KEY = {256: 9e-6, 1024: 13e-6, 4096: 28e-6}  # by how many one block sorts
-CHUNKS = tuple(_SORTED_KEY)
-DEFAULT_CHUNK = 1024
 DEFAULT_BUDGET = 0.10
-REGION_BYTES = 512  # atomics that fall within so many bytes wait for each other
 ASSUMED_MEMORY = 80 * 2**30  # where there is no GPU to ask
 
-_LAUNCH = 2.5
-_STREAM = 4e6  # bytes from memory
-_CACHE_BYTES = 30e6
+_WARP = 32
 _SECTOR = 32  # bytes that the cache reads or combines at once
+_CACHE_BYTES = 30e6  # that a target can count on
+
+# Rates, for each microsecond.
+_STREAMED_BYTES = 4e6
 _ATOMIC_SECTORS = 75e3  # spread over the whole cache
-_QUEUED_SECTOR = 0.85e-3  # within one region
-_QUEUED_BIN = 15e-3
-_SORT_CALL = 170  # PyTorch's sort takes so many launches that the host cannot be quicker
 _INSTRUCTIONS = 6800  # of whole warps, on each processor
 
+# Times, in microseconds.
+_LAUNCH = 2.5
+_QUEUED_SECTOR = 0.85e-3  # within one region; twice that on one address
+_QUEUED_BIN = 15e-3
+_BLOCK_SORT = dict(zip(CHUNKS, (9e-6, 13e-6, 28e-6)))  # for each key; thrice that in 64 bits
+_RADIX_START, _RADIX_KEY, _RADIX_KEY_BYTE = 40, 8e-6, 10e-6
+_RADIX_LAUNCHES = 170  # the least that the host needs for a program that calls PyTorch's sort
 
-@dataclass(frozen=True)
-class Profile:
-    """What matters of a scatter's keys. Each figure is a share of the writes."""
+# Instructions that a warp spends on one step.
+_SERIAL_STEP, _BLOCK_SCAN_STEP = 35, 160
+_BIN_STEP, _VECTOR_BIN_STEP, _ROW_BIN_STEP = 25, 18, 40
+_GATHERING = 1.5  # the factor on a scan's instructions if its writes were sorted
 
-    hottest: float  # that go to the busiest row, among those that run at the same time
-    crowded: float  # likewise, to the busiest `REGION_BYTES` of the target
-    changes: float  # whose key is not that of the write before
-    distinct: list[float]  # that remain if equal keys are combined within each of the `CHUNKS`, and last in all
-
-    @staticmethod
-    def uniform(count: int, rows: int, row_bytes: int) -> "Profile":
-        sizes = [min(size, count) for size in (*CHUNKS, count)]
-        distinct = [-math.expm1(-size / rows) * rows / size for size in sizes]
-        return Profile(1 / rows, min(rows_per_region(row_bytes) / rows, 1), 1 - 1 / rows, distinct)
-
-    @staticmethod
-    def of(writes: Writes) -> "Profile | None":
-        setting = writes.op.profile
-        if setting is None:
-            return None
-        distinct = setting.get("distinct")
-        figures = [
-            *map(setting.get, ("hottest", "crowded", "changes")),
-            *(distinct if isinstance(distinct, list) else []),
-        ]
-        if len(setting) != 4 or len(figures) != len(CHUNKS) + 4 or not all(type(x) in (int, float) for x in figures):
-            message = f"a profile has the shares hottest, crowded and changes, and {len(CHUNKS) + 1} more in distinct"
-            raise StepwellError(message, source_of(writes.op))
-        return Profile(**setting)
-
-    def as_setting(self) -> dict[str, Any]:
-        return asdict(self)
-
-
-def rows_per_region(row_bytes: int) -> int:
-    return max(REGION_BYTES // max(row_bytes, 1), 1)
+_UNEVENNESS = 0.2  # of how hot rows that lie far apart fall on the slices of the cache
 
 
 def budget_of(target: host.TargetOp, share: float) -> int:
@@ -78,40 +60,27 @@ def can_use_bins(target: host.TargetOp) -> bool:
     return target.backend != "triton" and target.capability >= 90
 
 
-def _warps_per_write(width: int) -> float:
-    return min(next_power_of_two(width) / SERIAL_COLUMNS, math.ceil(width / SERIAL_COLUMNS))
-
-
 class Costs:
     def __init__(self, writes: Writes, target: host.TargetOp, has_constant_keys: bool = False) -> None:
-        hint, op = writes.ranges.hint, writes.op
-        self.target, self.has_constant_keys = target, has_constant_keys
+        hint, op, itemsize = writes.ranges.hint, writes.op, writes.dtype.itemsize
+        self.target, self.has_constant_keys, self.is_measured = target, has_constant_keys, op.profile is not None
         self.count, self.width, self.rows = (max(hint(size), 1) for size in (writes.count, writes.width, writes.rows))
-        self.is_measured = op.profile is not None
-        self.row_bytes = self.width * writes.dtype.itemsize
-        self.profile = Profile.of(writes) or Profile.uniform(self.count, self.rows, self.row_bytes)
-        self.target_bytes = self.rows * self.row_bytes
+        self.row_bytes, self.target_bytes = self.width * itemsize, self.rows * self.width * itemsize
+        self.profile = Profile.of(op) or Profile.uniform(self.count, self.rows, self.row_bytes)
         self.sectors = math.ceil(self.row_bytes / _SECTOR)
+        self.is_narrow = self.width < NARROWEST_SERIAL
         # Only sums of f32 have vector atomics. Others pass over a row's sectors once for each element of a vector.
         self.has_vectors = op.combine == "add" and writes.dtype is DType.f32 and self.width % 4 == 0
-        self.passes = 1 if self.has_vectors else math.gcd(self.width, VECTOR_BYTES // writes.dtype.itemsize)
-        roots = [(value, dims(len(writes.shape))) for value in op.operands[1:]]
-        reads = trace_reads(roots, writes.ranges.over(writes.shape), lambda value: not is_fusible(value.owner))
-        types = [type_of(value) for value in dict(reads)]
-        self.read_bytes = sum(min(hint(t.numel), self.count * self.width) * t.dtype.itemsize for t in types)
-        self.small_reads = sum(hint(t.numel) == self.count for t in types) - 1  # beside the index
-        self.local_sort_bytes, self.sort_bytes = 8 * self.count, 40 * self.count
-        self.fits_in_bins = self.target_bytes * 33 // 32 <= SHARED_BYTES
-        self.run = self._longest_run()
+        self.passes = 1 if self.has_vectors else math.gcd(self.width, VECTOR_BYTES // itemsize)
 
-    def _longest_run(self) -> int:
-        """A block takes a whole run. There should be blocks for two rounds, unless their atomics would then queue."""
-        if self.width < NARROWEST_SERIAL:
-            return max(min(1024 // next_power_of_two(self.width), next_power_of_two(self.count)), 16)
-        for_each_processor = int(self.count * _warps_per_write(self.width)) // self.target.processors
-        to_keep_up = int(2 * self._queued(self.profile.crowded) * _STREAM / max(self.read_bytes, 1))
-        longest = max(min(for_each_processor // 64, 128), min(to_keep_up, for_each_processor // 16, 512))
-        return max(next_power_of_two(longest), 16)
+        roots = [(value, dims(len(writes.shape))) for value in op.operands[1:]]
+        read = list(map(type_of, dict(trace_reads(roots, writes.ranges.over(writes.shape), is_sweep_or_stored))))
+        self.read_bytes = sum(min(hint(each.numel), self.count * self.width) * each.dtype.itemsize for each in read)
+        self.short_reads = max(sum(hint(each.numel) == self.count for each in read) - 1, 0)  # beside the index
+
+        self.local_sort_bytes, self.sort_bytes = 8 * self.count, 40 * self.count
+        self.fits_in_bins = padded(self.target_bytes) <= SHARED_BYTES
+        self.run = self._longest_run()
 
     def __str__(self) -> str:
         hottest = f"{self.profile.hottest:.1%} {'' if self.is_measured else 'assumed '}in the busiest"
@@ -121,41 +90,53 @@ class Costs:
         return self._kernel(1, self.profile.crowded)
 
     def partition(self, copies: int) -> float:
-        filling = 2 * (_LAUNCH + copies * self.target_bytes / _STREAM)
+        filling_and_reducing = 2 * (_LAUNCH + copies * self.target_bytes / _STREAMED_BYTES)
         crowded = min(self.profile.crowded * max(REGION_BYTES / self.target_bytes, 1) / copies, 1)
-        # Hot rows that lie far apart fall unevenly on the slices of the cache.
-        return self._kernel(1, math.hypot(crowded, 0.2 * math.sqrt(crowded)), copies=copies) + filling
+        crowded = math.hypot(crowded, _UNEVENNESS * math.sqrt(crowded))
+        return filling_and_reducing + self._kernel(1, crowded, copies=copies)
 
     def runs(self) -> float:
         kept = min(self.profile.changes + 1 / self.run, 1)
         return self._kernel(kept, self.profile.crowded * kept, self._scanning)
 
     def local_sort(self, chunk: int) -> float:
-        per_key = _SORTED_KEY[chunk] * (1 if (self.rows + 2) * chunk <= 2**32 else 3)
+        per_key = _BLOCK_SORT[chunk] * (1 if (self.rows + 2) * chunk <= 2**32 else 3)
         sorting = 2 * _LAUNCH + max(self.count, 4 * chunk * self.target.processors) * per_key
         crowded, kept = self.profile.crowded, min(self.profile.distinct[CHUNKS.index(chunk)] + 1 / self.run, 1)
         crowded = min(crowded / max(self.profile.hottest * chunk, 1) + crowded / self.run, crowded)
-        return sorting + self._kernel(kept, crowded, 1.5 * self._scanning)
+        return sorting + self._kernel(kept, crowded, _GATHERING * self._scanning)
 
     def sort(self) -> float:
-        key_bytes = 1 if self.rows < 255 else 2 if self.rows < 65535 else 4
-        sorting = _LAUNCH + (0 if self.has_constant_keys else 40 + self.count * (8 + 10 * key_bytes) * 1e-6)
         # A short read brings more along, which is wasted unless its neighbours have the same key.
-        scattered = self.count * 2 * _SECTOR * self.profile.distinct[0] * max(self.small_reads, 0)
+        wasted = self.count * self.short_reads * 2 * _SECTOR * self.profile.distinct[0]
         kept = min(self.profile.distinct[-1] + 1 / self.run, 1)
-        time = sorting + self._kernel(kept, self.profile.crowded / self.run, 1.5 * self._scanning, scattered)
-        return time if self.has_constant_keys else max(time, _SORT_CALL)
+        time = _LAUNCH + self._kernel(kept, self.profile.crowded / self.run, _GATHERING * self._scanning, wasted)
+        if self.has_constant_keys:
+            return time
+        key_bytes = 1 if self.rows < 255 else 2 if self.rows < 65535 else 4
+        return max(time + _RADIX_START + self.count * (_RADIX_KEY + key_bytes * _RADIX_KEY_BYTE), _RADIX_LAUNCHES)
 
     def bins(self) -> float:
-        hottest, copies = self.profile.hottest, min(max(SHARED_BYTES // (2 * self.target_bytes), 1), 32)
-        is_narrow = self.width < NARROWEST_SERIAL
-        # Threads of one warp that meet in a bin take turns, and so do warps.
-        turns = 1 + is_narrow * (32 / copies - 1) * max(hottest, 1 - self.profile.changes)
-        each = 25 if is_narrow else 18 if self.has_vectors else 40
-        combining = self._issuing(self.count * self.width / 32 * each * turns)
+        hottest, copies = self.profile.hottest, min(max(SHARED_BYTES // (2 * self.target_bytes), 1), BANKS)
+        if self.is_narrow:  # threads of one warp that meet in a bin take turns
+            step = _BIN_STEP * (1 + (_WARP / copies - 1) * max(hottest, 1 - self.profile.changes))
+        else:
+            step = _VECTOR_BIN_STEP if self.has_vectors else _ROW_BIN_STEP
+        combining = self._issuing(self.count * self.width / _WARP * step)
         queued = self.count * hottest / (copies * self.target.processors) * _QUEUED_BIN
         flushing = self.target.processors * min(self.rows * self.sectors, self.count) / _ATOMIC_SECTORS
-        return 2 * _LAUNCH + math.hypot(self.read_bytes / _STREAM, combining, queued) + flushing
+        return 2 * _LAUNCH + math.hypot(self.read_bytes / _STREAMED_BYTES, combining, queued) + flushing
+
+    def _kernel(
+        self, kept: float, crowded: float, computing: float = 0, more_bytes: float = 0, copies: int = 1
+    ) -> float:
+        """A kernel in which the share `kept` of the writes reach the target, and the share `crowded` one region."""
+        sectors = self.count * kept * self.sectors
+        touched = self.profile.distinct[-1] * self.count * self.sectors * _SECTOR * copies
+        missed = sectors * _SECTOR * max(1 - _CACHE_BYTES / max(touched, 1), 0)  # read, and written back
+        streaming = (self.read_bytes + more_bytes + 2 * missed) / _STREAMED_BYTES
+        combining = sectors * self.passes / _ATOMIC_SECTORS
+        return _LAUNCH + math.hypot(streaming, combining, self._queued(crowded), computing)
 
     def _queued(self, share: float) -> float:
         """For a share of the writes that go one after another. Threads of a warp that hit one sector go together."""
@@ -167,18 +148,22 @@ class Costs:
         return instructions / (_INSTRUCTIONS * self.target.processors)
 
     @property
-    def _scanning(self) -> float:
-        if self.width < NARROWEST_SERIAL:
-            return self._issuing(self.count * next_power_of_two(self.width) * 160 / 32)
-        return self._issuing(self.count * _warps_per_write(self.width) * 35)
+    def _serial_steps(self) -> float:
+        """Of all warps together. Narrow rows share a warp, and wide ones take several."""
+        return self.count * min(next_power_of_two(self.width) / SERIAL_COLUMNS, math.ceil(self.width / SERIAL_COLUMNS))
 
-    def _kernel(
-        self, kept: float, crowded: float, computing: float = 0, more_bytes: float = 0, copies: int = 1
-    ) -> float:
-        """A kernel in which the share `kept` of the writes reach the target, and the share `crowded` one region."""
-        sectors = self.count * kept * self.sectors
-        touched = self.profile.distinct[-1] * self.count * self.sectors * _SECTOR * copies
-        misses = 2 * sectors * _SECTOR * max(1 - _CACHE_BYTES / max(touched, 1), 0)
-        streaming = (self.read_bytes + more_bytes + misses) / _STREAM
-        queued = self._queued(crowded)
-        return _LAUNCH + math.hypot(streaming, sectors * self.passes / _ATOMIC_SECTORS, queued, computing)
+    @property
+    def _scanning(self) -> float:
+        if self.is_narrow:
+            return self._issuing(self.count * next_power_of_two(self.width) / _WARP * _BLOCK_SCAN_STEP)
+        return self._issuing(self._serial_steps * _SERIAL_STEP)
+
+    def _longest_run(self) -> int:
+        """A block takes a whole run. There should be 64 for each processor, unless their atomics would then queue."""
+        if self.is_narrow:
+            longest = min(1024 if self.width == 1 else LONGEST_BLOCK_COLUMN, self.count)
+        else:
+            steps = int(self._serial_steps) // self.target.processors
+            to_keep_up = int(2 * self._queued(self.profile.crowded) * _STREAMED_BYTES / max(self.read_bytes, 1))
+            longest = max(min(steps // 64, 128), min(to_keep_up, steps // 16, 512))
+        return max(next_power_of_two(longest), 16)

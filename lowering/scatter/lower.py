@@ -14,9 +14,11 @@ from ...ir.remarks import remark
 from ..decompose.tensors import Tensor, apply, where
 from ..simplify import simplify_block
 from . import runs
-from .costs import DEFAULT_CHUNK, Costs, can_use_bins
+from .costs import Costs, can_use_bins
 from .partition import PartitionScatter
 from .writes import Writes, has_constant_keys, scatters_in
+
+_USUAL_CHUNK = 1024
 
 
 @dataclass(frozen=True)
@@ -30,16 +32,15 @@ class LowerScatter(ModulePass):
         for writes in scatters_in(op):
             scatter = writes.op
             blocks[scatter.parent] = None
-            if scatter.combine == "mul" or not writes.row_dims:  # there is no atomic product
-                scatter.strategy = "deterministic" if writes.row_dims else "atomics"
+            if scatter.combine == "mul":
+                remark(self.name, "there is no atomic product, so the writes are sorted", source_of(scatter))
+                scatter.strategy = "deterministic"
             if scatter.strategy == "bins" and not can_use_bins(target):
                 remark(self.name, "bins need CuteDSL, so this scatter uses plain atomics", source_of(scatter))
                 scatter.strategy = "atomics"
-            if scatter.combine == "set" and scatter.strategy != "deterministic":
-                scatter.strategy = None
-            elif scatter.strategy == "deterministic":
+            if scatter.strategy == "deterministic":
                 writes.replace_by(runs.write_in_order(writes, runs.sorted_whole(writes), Costs(writes, target).run))
-            else:
+            elif scatter.combine != "set":
                 _lower_to_atomics(_on_integers(writes), op)
         for block in filter(None, blocks):
             simplify_block(block, ranges_of(op))
@@ -53,7 +54,7 @@ def _lower_to_atomics(writes: Writes, module: ModuleOp) -> None:
         case "runs":
             ordered = runs.Ordered.as_given(writes)
         case "local_sort":
-            ordered = runs.sorted_in_chunks(writes, scatter.chunk or DEFAULT_CHUNK)
+            ordered = runs.sorted_in_chunks(writes, scatter.chunk or _USUAL_CHUNK)
         case "sort":
             ordered = runs.sorted_whole(writes, once=has_constant_keys(writes, module))
         case _:

@@ -30,10 +30,14 @@ class PartitionScatter(ModulePass):
     memory_budget: float | int = DEFAULT_BUDGET
 
     def __post_init__(self) -> None:
-        if self.partitions is not None and (self.partitions < 1 or self.partitions.bit_count() != 1):
+        if self.partitions is not None and (
+            self.partitions is True or self.partitions < 1 or self.partitions.bit_count() != 1
+        ):
             raise StepwellError(f"partitions must be a power of two, not {self.partitions}")
         if not 1 <= self.min_partitions <= self.max_partitions or not self._counts():
             raise StepwellError("no power of two lies between min_partitions and max_partitions")
+        if self.min_index_size < 0:
+            raise StepwellError(f"min_index_size is a number of writes, not {self.min_index_size}")
         if not 0 <= self.memory_budget <= 1:
             raise StepwellError(f"memory_budget is a share of the GPU's memory, from 0 to 1, not {self.memory_budget}")
 

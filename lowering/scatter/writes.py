@@ -1,7 +1,8 @@
 """Any scatter as a list of writes, each of which combines a row of values into the target's row with its key."""
 
+import operator
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial, reduce
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
@@ -11,14 +12,26 @@ from ...dialects import host, prim
 from ...dialects.program import compiled_blocks, main_of, ranges_of, signature_of
 from ...ir.builder import Builder, replace
 from ...ir.dtypes import DType
-from ...ir.errors import StepwellError
 from ...ir.layout import flatten, unflatten
-from ...ir.op import name_value, source_of
+from ...ir.op import name_value
 from ...ir.ranges import Ranges
-from ...ir.symbolic import Index, Shape, Size, dims, free_symbols, gathered, is_symbolic, mod, product
+from ...ir.symbolic import (
+    FloorDiv,
+    Index,
+    Mod,
+    Shape,
+    Size,
+    dims,
+    free_symbols,
+    gathered,
+    is_symbolic,
+    mod,
+    plain,
+    product,
+)
 from ...ir.types import dtype_of, shape_of
 from ..accesses import dims_in, is_fusible, varying_dims
-from ..decompose.tensors import Graph, Tensor, where
+from ..decompose.tensors import Graph, Tensor, apply, where
 
 
 def scatters_in(module: ModuleOp) -> Iterator["Writes"]:
@@ -90,18 +103,26 @@ class Writes:
         return *unflatten(dims(1)[0], self.leading), *(0,) * len(self.columns)
 
     def _position(self, expression: Size) -> Tensor:
+        """The value of one expression of the index, for each write."""
         loaded = dict(zip(gathered(len(self.op.indices)), self.indices))
         if expression in loaded:
             return self._for_each_write(loaded[expression]).to(DType.i64)
-        if free_symbols(expression) & loaded.keys():
-            raise StepwellError("this strategy needs an index that uses g0, g1, ... as they are", source_of(self.op))
-        return self._for_each_write(self.graph.iota(self.shape, expression)).to(DType.i64)
+        if not free_symbols(expression) & loaded.keys():
+            return self._for_each_write(self.graph.iota(self.shape, plain(expression))).to(DType.i64)
+        parts = [self._position(part) for part in expression.args]
+        if expression.is_Pow:
+            return reduce(operator.mul, parts[:1] * int(expression.exp))
+        if not isinstance(expression, FloorDiv | Mod):
+            return reduce(partial(apply, type(expression).__name__.lower()), parts)  # add, mul, min or max
+        dividend, divisor = parts
+        rest = apply("rem", apply("rem", dividend, divisor) + divisor, divisor)  # with the divisor's sign
+        return rest if isinstance(expression, Mod) else apply("quot", dividend - rest, divisor)
 
     def write(self, target: Tensor, keys: Tensor, values: Tensor, mask: Tensor, **settings: Any) -> Tensor:
         """`target` with other writes combined into it. The last dimension of `values` runs over the columns."""
         index = dict(zip(self.row_dims, unflatten(gathered(1)[0], self.row_shape)))
         index |= dict(zip(self.columns, unflatten(dims(values.rank)[-1], self.column_shape)))
-        if all(size == 1 for size in self.row_shape):  # where a key of 1 would come out as row 0
+        if self.row_dims and all(size == 1 for size in self.row_shape):  # where a key of 1 would come out as row 0
             index[self.row_dims[0]] = gathered(1)[0]
         places, mask = [index[dim] for dim in sorted(index)], mask & keys.ne(self.skipped)
         return target.scatter(values, places, keys, mask=mask, combine=self.op.combine, **settings)

@@ -9,7 +9,7 @@ from xdsl.ir import Block, SSAValue
 from ...dialects import kernel, prim
 from ...ir.dtypes import DType, signed_int
 from ...ir.errors import StepwellError
-from ...ir.layout import is_dense
+from ...ir.layout import span
 from ...ir.op import source_of
 from ...ir.symbolic import Size, maximum, minimum, substitute
 from ...ir.types import common_shape, dtype_of, shape_of, type_of
@@ -34,19 +34,16 @@ class Bins(Strategy):
         if len(scatters) != 1 or not kernel.has_atomic(scatters[0].combine, dtype_of(scatters[0].result)):
             raise StepwellError(f"@{op.sym_name} needs exactly one scatter whose strategy is bins", source_of(op))
         self.scatter, self.target = scatters[0], type_of(scatters[0].result)
-        if not is_dense(self.target.shape, self.target.strides, self.indices.ranges):
-            raise StepwellError("a target with gaps in its memory cannot be held in bins", source_of(op))
+        self.reach = span(self.target.shape, self.target.strides)
         self.held = bins_held(self.indices.ranges, self.target, op.copies)
         self._first = self._program_id()
         self._body = writer.stages[_LOOP] = Block(arg_types=[self._first.type])
         tile = writer.define(named(self._body.args[0], "tile"), _LOOP)
         self._tiles = self._at(tile)
-        own = list(self.indices.lanes)
         # A hint past the end of a tensor is harmless, but slow where no memory is mapped.
         last_whole = writer.cast(self.indices.value(maximum(self._tiles.grid - 2, 0)), DType.i32)
         later = writer.apply("min", writer.apply("add", tile, op.prefetch * op.blocks), last_whole)
-        self._at(named(later, "later_tile"))
-        self._later = dict(zip(own, list(self.indices.lanes)[len(own) :]))
+        self._later = dict(zip(self._tiles.axes, self._at(named(later, "later_tile")).axes))
         self.row, self.grid = self._tiles.row, minimum(self._tiles.grid, op.blocks)
         self._stop = writer.cast(self.indices.value(self._tiles.grid), DType.i32)
 
@@ -57,7 +54,7 @@ class Bins(Strategy):
         self._for_each(writer.constant(size, DType.i32), 0, self._clear)
         writer.add(kernel.BarrierOp.make())
 
-    def _at(self, tile: SSAValue) -> Strategy:
+    def _at(self, tile: SSAValue) -> Flat | Grid:
         return (Flat if self.op.width is None else Grid)(self.op, self.indices, self.workspace_buffer, tile)
 
     def prefetch(self, buffer: SSAValue, offset: Size) -> None:
@@ -90,23 +87,27 @@ class Bins(Strategy):
     def combine(self, op: prim.ScatterOp, buffer: SSAValue, offset: SSAValue, value: SSAValue, *mask: SSAValue) -> None:
         if op is not self.scatter:
             return super().combine(op, buffer, offset, value, *mask)
-        writer, self._output = self.writer, buffer
-        if not self.indices.ranges.proves_le(self.target.numel, self.held):
+        writer = self.writer
+        self._output = buffer  # for the flush
+        if not self.indices.ranges.proves_le(self.reach, self.held):
             is_held = named(writer.apply("lt", offset, self.held), "is_held")
             beyond, within = (writer.all_of([*mask, test]) for test in (writer.apply("not", is_held), is_held))
             assert beyond is not None and within is not None
             super().combine(op, buffer, offset, value, beyond)
             mask = (within,)
-        lanes = writer.lanes((self.tile_rows, 1)[: len(self.shape)], "lanes")
+        lanes = self._row_lanes()
         copy = writer.apply("and", self._skewed(lanes) if self._interleaves else lanes, self.op.copies - 1)
         place = self._place(writer.cast(offset, DType.i32), copy if self.op.copies > 1 else 0)
         place = writer.broadcast(place, common_shape(map(shape_of, [place, offset])))
         return super().combine(op, self.bins, named(place, "bin"), value, *mask)
 
+    def _row_lanes(self) -> SSAValue:
+        return self.writer.lanes((self.tile_rows,) if self.op.width is None else (self.tile_rows, 1), "lanes")
+
     def _for_each(self, count: SSAValue, stage: int, action: Callable[[SSAValue, SSAValue], None]) -> None:
         """Calls `action(number, mask)` for tiles of all numbers below `count`. Neighbouring threads get neighbours."""
         writer, size = self.writer, math.prod(self.shape)
-        lanes = writer.lanes((self.tile_rows, 1)[: len(self.shape)], "lanes")
+        lanes = self._row_lanes()
         if len(self.shape) == 2:
             columns = writer.lanes((1, self.tile_length), "lanes")
             lanes = writer.apply("add", writer.apply("mul", lanes, self.tile_length), columns)
@@ -140,7 +141,7 @@ class Bins(Strategy):
     def finish(self) -> Block:
         writer, body = self.writer, self.writer.stages[0]
         writer.add(kernel.BarrierOp.make(), _FLUSH)
-        count = writer.cast(self.indices.value(minimum(self.target.numel, self.held)), DType.i32)
+        count = writer.cast(self.indices.value(minimum(self.reach, self.held)), DType.i32)
         self._for_each(count, _FLUSH, self._flush)
         self._body.add_op(scf.YieldOp())
         body.add_op(scf.ForOp(self._first, self._stop, writer.constant(self.op.blocks, DType.i32), [], self._body))

@@ -260,9 +260,10 @@ class _Elements:
             at = substitute(at, loaded)
             position = indices.value(at)
             if indices.ranges.proves_within(at, size):
-                # Whatever a masked lane loaded leads to a place in range, unless there is none.
+                # Whatever a masked lane loaded leads to a place in range, but its own position need not.
+                is_safe = variables_in(at) <= set(values) and indices.ranges.proves_le(1, size)
                 result.append(indices.bind("position", writer.cast(position, indices.dtype_for(size)), size))
-                if is_needed and (isinstance(op, prim.ScatterOp) or not indices.ranges.proves_le(1, size)):
+                if is_needed and (isinstance(op, prim.ScatterOp) or not is_safe):
                     checked.append(indices.given(is_needed, variables_in(result[-1])))
                 continue
             is_valid = writer.apply(

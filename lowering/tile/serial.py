@@ -22,7 +22,7 @@ class Serial(Loop):
     @property
     def shape(self) -> tuple[int, ...]:
         columns = min(next_power_of_two(self.indices.ranges.hint(self.op.width)), self.tile_rows)
-        return (self.tile_rows // columns, columns)[columns == self.tile_rows :]
+        return (columns,) if columns == self.tile_rows else (self.tile_rows // columns, columns)
 
     def start(self) -> None:
         op, indices = self.op, self.indices
@@ -34,17 +34,18 @@ class Serial(Loop):
             raise StepwellError(f"the width and tile of @{op.sym_name} must divide its rows and length", source_of(op))
         if any(type_of(store.source).numel == op.rows for store in op.stores):
             raise StepwellError("the serial strategy stores only results that have every step", source_of(op))
-        height, columns = (1, *self.shape)[-2:]
+        columns = self.shape[-1]
+        height = self.tile_rows // columns
         across = ceildiv(op.width, columns)
         self.grid = multiply(ceildiv(groups, height), across)
         slow, fast = self._split_id(self._program_id(), across)
         self.row = multiply(self._axis("group", slow, (height, 1), groups), op.width)
-        self.row += self._axis("column", fast, (1, columns)[height == 1 :], op.width)
+        self.row += self._axis("column", fast, (columns,) if height == 1 else (1, columns), op.width)
         self._stop, self._step = indices.value(turns), 1
         body = self.writer.stages[1] = Block(arg_types=[self._stop.type])
         turn = indices.bind("turn", self.writer.define(named(body.args[0], "turn"), 1), turns)
         self._passes = {0: Pass(1, body, multiply(turn, self.tile_length))}
-        self._running: dict[prim.ScanOp, tuple[int, list[Values]]] = {}
+        self._running: dict[prim.ScanOp, tuple[int, list[Values]]] = {}  # its place in the loop, and its values so far
 
     def phases(self, first: int) -> range:
         return range(self.tile_length)
@@ -61,9 +62,9 @@ class Serial(Loop):
     def scan(self, op: prim.ScanOp, inputs: Values, phase: int) -> Values:
         loop, writer = self._passes[0], self.writer
         if op not in self._running:
-            shapes = carried_shapes(op.combine.block, list(map(shape_of, inputs)))
-            self._running[op] = len(loop.next), []
-            self._carry(0, op, shapes, lambda carried: self._running[op][1].append(carried) or carried)
+            slot = len(loop.next)
+            self._carry(0, op, carried_shapes(op.combine.block, list(map(shape_of, inputs))), lambda carried: carried)
+            self._running[op] = slot, [loop.next[slot:]]
         slot, history = self._running[op]
         if phase != len(history) - 1:
             raise StepwellError("a serial scan must be read at each step, in order", source_of(op))

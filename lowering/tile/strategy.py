@@ -95,6 +95,7 @@ class Flat(Strategy):
     def start(self) -> None:
         self.grid = ceildiv(self.op.rows, self.tile_rows)
         self.row = self._axis("index", self._program_id(), (self.tile_rows,), self.op.rows)
+        self.axes = [self.row]
 
 
 class Grid(Strategy):
@@ -106,4 +107,5 @@ class Grid(Strategy):
         self.grid = multiply(ceildiv(height, self.tile_rows), across)
         slow, fast = self._split_id(self._program_id(), across)
         row = self._axis("row", slow, (self.tile_rows, 1), height)
-        self.row = multiply(row, width) + self._axis("column", fast, (1, self.tile_length), width)
+        column = self._axis("column", fast, (1, self.tile_length), width)
+        self.row, self.axes = multiply(row, width) + column, [row, column]

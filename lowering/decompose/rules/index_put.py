@@ -21,6 +21,10 @@ def _is_mask(index: Tensor) -> bool:
 def _index_put(
     call: Call, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool, *_: Any
 ) -> Tensor:
+    """`x[:, i, mask] = v` writes at `[d0, g0, g1]`, where `g0` is from `i` and `g1` lists where the mask holds.
+
+    That list is made only if the other operands show its length. Otherwise all selected places get the same values.
+    """
     given, dim = dict[int, Tensor](), 0  # by the first dimension that each indexes
     for index in indices:
         given |= {} if index is None else {dim: index}

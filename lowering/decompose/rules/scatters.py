@@ -1,11 +1,12 @@
 """Writing into a tensor at positions that another holds. As in eager, only some ops wrap negative ones."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ....ir.dtypes import DType
-from ....ir.symbolic import Size, dims, gathered
+from ....ir.symbolic import Size, compare, dims, gathered
 from ...accesses import varying_dims
 from ..registry import Call, rule, sizing_rule
 from ..tensors import Tensor, Unsupported, replaced, where
@@ -26,6 +27,8 @@ def widened(x: Tensor) -> Tensor:
 def combine_into(
     x: Tensor, source: Tensor, combine: str, index: Sequence[Size], *positions: Tensor, mask: Tensor | None = None
 ) -> Tensor:
+    if not all(each.dtype.is_int for each in positions):
+        raise Unsupported("its indices are not integers")
     source = source.to(x.dtype) if combine == "set" or not x.dtype.is_float else source.to(x.dtype.math_type)
     if combine != "set":
         x, source = widened(x), widened(source)
@@ -39,10 +42,11 @@ class _Along:
     x: Tensor
     dim: int
     positions: Tensor  # one for each write
+    crops: bool = False  # whether the source may be larger than the positions
 
     @staticmethod
     def elements(x: Tensor, dim: int, positions: Tensor) -> "_Along":
-        return _Along(x.reshape(x.shape or (1,)), x.axis(dim), positions.reshape(positions.shape or (1,)))
+        return _Along(x.reshape(x.shape or (1,)), x.axis(dim), positions.reshape(positions.shape or (1,)), crops=True)
 
     @staticmethod
     def slices(x: Tensor, dim: int, positions: Tensor) -> "_Along":
@@ -58,7 +62,12 @@ class _Along:
             return x if onto is None else onto
         if not isinstance(source, Tensor):
             source = self.positions.like(x.dtype.convert(source), x.dtype)
-        source = source.view(shape, dims(len(shape))[: source.rank])  # it may be larger than the positions
+        conditions = [compare("ge" if self.crops else "eq", *sizes) for sizes in zip(source.shape, shape)]
+        if any(condition is False for condition in conditions) or source.rank not in (0, len(shape)):
+            raise Unsupported("its source does not match its indices")
+        for condition in conditions:
+            x.graph.guard(condition, "the source of a scatter does not match its indices")
+        source = source.view(shape, dims(len(shape))[: source.rank])
         index = replaced(dims(x.rank), self.dim, PLACE)
         return combine_into(x if onto is None else onto, source, combine, index, self.positions)
 
@@ -162,6 +171,16 @@ def _embedding_backward(
     mask = None if padding == -1 else places.ne(padding)
     result = combine_into(writes.x, gradient.reshape(places.shape), "add", [PLACE, dims(2)[1]], places, mask=mask)
     return result / writes.counts().maximum(1).to(result.dtype) if by_frequency else result
+
+
+@rule("histc")
+def _histc(call: Call, x: Tensor, bins: Size, low: Any, high: Any) -> Tensor:
+    if x.dtype not in (DType.f32, DType.f64) or not -math.inf < low < high < math.inf:
+        raise Unsupported("only f32 and f64 between stated bounds are counted")
+    x = x.reshape((x.numel,))
+    place = ((x - low) * bins / (x.like(high) - low)).to(DType.i64).minimum(bins - 1)
+    counts = call.graph.full((bins,), 0, DType.i32 if x.graph.ranges.bounds(x.numel)[1] < 2**31 else DType.i64)
+    return combine_into(counts, x.like(1, counts.dtype), "add", [PLACE], place, mask=(x >= low) & (x <= high))
 
 
 @sizing_rule("bincount")
