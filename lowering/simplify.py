@@ -45,6 +45,8 @@ def simplify_block(block: Block, ranges: Ranges) -> None:
         if not isinstance(op, scalar.ElementwiseOp | prim.PureOp):
             continue
         folded = _fold_view(op, ranges) if isinstance(op, prim.ViewOp) else _fold_scalar(op)
+        if isinstance(op, prim.ScatterOp) and op.result.type != op.target.type:  # its target folded to a stored tensor
+            folded = prim.ScatterOp.make(op.operands, [op.target.type], **op.settings())
         if isinstance(folded, SSAValue):
             replace(op, folded)
             continue

@@ -319,3 +319,10 @@ def test_options_apply_to_lowered_ir_or_are_refused():
         stepwell.run_passes(module, pipeline)
         with pytest.raises(stepwell.StepwellError, match="'deterministic' comes too late"):
             stepwell.compile(module, deterministic=True)
+
+
+def test_a_target_that_folds_to_a_strided_input():
+    def program(x, at):
+        return (x * 1).index_add(0, at, x).index_add(0, at, x)
+
+    check(program, torch.arange(12.0).view(3, 4).t(), torch.tensor([0, 0, 3, 1]))
