@@ -105,6 +105,9 @@ def run(text, *values):
     [
         ("prmt.b32 $0, $1, $2, 0x5b04;", (0x80332211, 0x88776655), 0x66FF1155),
         ("bfe.s32 $0, $1, 4, 4;", (0x9A,), 0xFFFFFFF9),
+        ("mov.s32 $0, -7/2;", (0,), 0xFFFFFFFD),
+        ("mov.s32 $0, -7 % 4;", (0,), 1),
+        ("mov.s32 $0, (1 << 63) >> 62;", (0,), 0xFFFFFFFE),
         ("shr.u32 $0, $1, 40;", (-1,), 0),
         ("add.rp.f32 $0, $1, 0f33000000;", (0x3F800000,), 0x3F800001),
         ("fma.rn.f32 $0, $1, $1, -1.0;", (0x3F800001,), 0x34800000),
@@ -127,13 +130,15 @@ def test_worked_examples(text, values, expected):
         ("add.s32 $0, $1;", "takes 3 operands, not 2"),
         ("add.s16 $0, $1, 1;", r"'\$0' has 32 bits"),
         ("add.s32 $0, $1, t;", "neither a declared register nor a number"),
+        ("mov.b32 $0, ~0 >> 60;", "only signed constants"),
+        ("mov.b32 $0, 1 / 0;", "divides by zero"),
         ("add.f32 $0, $1, 1;", "no .f32 operand"),
         ("mov.b32 $0, $1", "does not end with ';'"),
         ("{ mov.b32 $0, $1;", "never closed"),
         (".reg .b32 t, t; mov.b32 $0, $1;", "declared twice"),
         (f"mov.b32 $0, {'-' * 5000}1;", "neither a declared register nor a number"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_what_it_cannot_run_is_named(text, message):
     with pytest.raises(stepwell.StepwellError, match=message):

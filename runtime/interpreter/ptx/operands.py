@@ -5,6 +5,7 @@ import operator
 import re
 import struct
 from dataclasses import dataclass
+from fractions import Fraction
 
 import torch
 from torch import Tensor
@@ -16,9 +17,12 @@ from .table import Type
 _UNWRITTEN = 0x5B5B5B5B5B5B5B5B  # what a register holds at first, so that relying on it shows
 _FLOAT_BITS = re.compile(r"(?P<minus>-?)0(?:[fF](?P<single>[0-9a-fA-F]{8})|[dD](?P<double>[0-9a-fA-F]{16}))")
 _DECIMAL = re.compile(r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?")
+_MAY_BE_UNSIGNED = re.compile(r"[U~%&|^]|[0-9a-fA-F]{16}")
 _OPERATORS = {ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert, ast.Mult: operator.mul}
 _OPERATORS |= {ast.Add: operator.add, ast.Sub: operator.sub, ast.BitAnd: operator.and_, ast.BitOr: operator.or_}
 _OPERATORS |= {ast.BitXor: operator.xor, ast.LShift: lambda a, b: a << b % 64, ast.RShift: lambda a, b: a >> b % 64}
+# The assembler's division rounds towards zero, and its remainder is of unsigned numbers.
+_OPERATORS |= {ast.Div: lambda a, b: int(Fraction(a, b)), ast.Mod: lambda a, b: a % 2**64 % (b % 2**64)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,11 +104,15 @@ def _integer(text: str) -> int:
             case ast.UnaryOp() if type(node.op) in _OPERATORS:
                 return _OPERATORS[type(node.op)](value_of(node.operand))
             case ast.BinOp() if type(node.op) in _OPERATORS:
-                return _OPERATORS[type(node.op)](value_of(node.left), value_of(node.right))
+                return int(DType.i64.convert(_OPERATORS[type(node.op)](value_of(node.left), value_of(node.right))))
         raise SyntaxError
 
+    if re.search(r"/|>>", text) and _MAY_BE_UNSIGNED.search(text):
+        raise StepwellError(f"it divides and shifts right only signed constants, and '{text}' may hold others")
     python = re.sub(r"\b0(?=[0-7])", "0o", re.sub(r"(?<=[0-9a-fA-F])U\b", "", text))
     try:
         return value_of(ast.parse(python, mode="eval").body)
+    except ZeroDivisionError:
+        raise StepwellError(f"'{text}' divides by zero") from None
     except (SyntaxError, RecursionError, MemoryError):  # the last two are how Python's parser gives up
         raise StepwellError(f"'{text}' is neither a declared register nor a number") from None
