@@ -32,6 +32,7 @@ from .ir.types import TensorType, dtype_of, sizes_in
 from .lowering.emit import emit_kernel
 from .lowering.fuse import Fuse
 from .lowering.importer import Program, read_program
+from .lowering.importer.mlir import blaming_edits
 from .lowering.importer.program import main_arguments
 from .lowering.launcher import emit_host
 from .lowering.pipeline import PASSES, complete, default_pipeline
@@ -182,7 +183,7 @@ def compile_program(
     target = sample[1] if sample else device or _device_of_examples(program)
     sampler = ScatterSampler(module, sample or _sample_of_examples(program, target))
 
-    with collect_remarks(report.remarks):
+    with collect_remarks(report.remarks), blaming_edits(program):
         _set_target(module, target, options)
         if options.autotune:
             passes = _with_autotuning(passes, options, target)

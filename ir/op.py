@@ -75,7 +75,10 @@ class Op(IRDLOperation):
     def verify_(self) -> None:
         for key, (annotation, default) in self.SETTINGS.items():
             require(key in self.properties or default is not _REQUIRED, f"the setting '{key}' is missing")
-            require(_conforms(getattr(self, key), annotation), f"the setting '{key}' has a value of the wrong kind")
+            if not _conforms(getattr(self, key), annotation):
+                choices = ", ".join(map(format_literal, _choices(annotation)))
+                advice = f"; choose from {choices}" if choices else ""
+                raise VerifyException(f"the setting '{key}' has a value of the wrong kind{advice}")
         self.check()
 
     def argument_texts(self, operands: list[str]) -> list[str]:
@@ -171,6 +174,12 @@ def _parse_arguments(parser: Parser) -> tuple[list[SSAValue], list[Any], dict[st
 
     parser.parse_comma_separated_list(parser.Delimiter.PAREN, parse_one)
     return operands, positional, named
+
+
+def _choices(annotation: Any) -> list[Any]:
+    if typing.get_origin(annotation) is typing.Literal:
+        return list(typing.get_args(annotation))
+    return [choice for inner in typing.get_args(annotation) for choice in _choices(inner)]
 
 
 def _conforms(value: Any, annotation: Any) -> bool:

@@ -61,6 +61,13 @@ class Layers(torch.nn.Module):
 def layers():
     return Layers(), (torch.randn(4, 8),)
 
+def branched():
+    def taken(x):
+        for _ in range(5):
+            x = (x * 3).cos()
+        return (x * 9).sin().abs() + 1
+    return lambda x: torch.cond(x.sum() > 0, taken, lambda x: x.exp(), (x,)), (torch.rand(9),)
+
 def dynamic():
     def function(x):
         doubled = torch.cat([x, x * 2])
@@ -111,6 +118,17 @@ def test_sizes_that_vary_or_come_from_data_are_reduced_too(bisect):
     assert callees() == ["sin", "abs"]
 
 
+def test_a_branch_is_opened_and_reduced(bisect):
+    out = bisect("branched", "--insert-after", "decompose=bad-fold")
+    assert field(out, "reduced").startswith("18 ops to 2,") and callees() == ["sin", "abs"]
+
+
+def test_run_verifies_a_pass_that_changes_kernels_and_says_what_it_cannot(bisect, cli):
+    flags = ("planted.py:layers", "--verify", "--load", "planted.py", "--device", "cpu")
+    assert "WRONG" in cli("run", *flags, "--insert-after", "tile=bad-kernel", fails=True)
+    assert field(cli("run", *flags), "unchecked").startswith("schedules and tiling")
+
+
 @pytest.mark.parametrize("after", ["schedule", "tile"])
 def test_a_faulty_kernel_is_named_among_others(bisect, after):
     out = bisect("layers", "--insert-after", f"{after}=bad-kernel")
@@ -154,6 +172,7 @@ def test_invalid_ir_and_a_second_run_of_a_pass_are_named(bisect):
 
 
 def test_the_command_loads_the_file_that_defines_a_custom_op(cli):
+    """The two ops of its lowering are counted with it."""
     lines = [
         "import stepwell, torch",
         "@torch.library.custom_op('bisected::twice', mutates_args=[])",
@@ -164,7 +183,7 @@ def test_the_command_loads_the_file_that_defines_a_custom_op(cli):
     ]
     Path("own.py").write_text("\n".join(lines))
     out = cli("bisect", "own.py:program", fails=True)
-    assert "'decompose'" in field(out, "FAULT") and field(out, "reduced").startswith("3 ops to 1,")
+    assert "'decompose'" in field(out, "FAULT") and field(out, "reduced").startswith("5 ops to 3,")
     assert field(out, "reproduce").endswith(f"--load {Path('own.py').resolve()}")
 
 

@@ -61,7 +61,10 @@ def test_a_changed_schedule_takes_effect(cli, dump):
     ("pattern", "replacement", "cause"),
     [
         (r"tile=\[\d+, \d+\]", "tile=[1, 100]", "powers of two"),
-        ('"block"', '"blocks"', "'strategy'"),
+        ('"block"', '"blocks"', "'strategy'.*choose from \"flat\""),
+        (r"tile=\[\d+, \d+\]", "tile=[2, 4]", "do not fit in its tile"),
+        ('"block"', '"split"', "cannot be split"),
+        ('"block"', '"serial", width=8', "serial strategy"),
         (r"scalar\.rsqrt", "scalar.rsqr", "scalar.rsqr"),
         (r"scalar\.rsqrt\(%", "scalar.rsqrt(%absent", "before assignment"),
     ],

@@ -23,6 +23,9 @@ def program():
 def crossed():
     return lambda x: x.cumsum(1).cumsum(0), (torch.randn(20, 30),)
 
+def branched():
+    return lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), (torch.ones(3),)
+
 def large():
     return lambda x, y: (x + y).relu(), (torch.randn(2**24), torch.randn(2**24))
 
@@ -77,6 +80,11 @@ def test_the_facts_of_a_program(cli):
 def test_a_refused_fusion_has_its_reason(cli):
     (refusal,) = facts_of(cli, "p.py:crossed")["unfused"]
     assert "cumsum is stored and read back: its user" in refusal["reason"] and lines_of([refusal["source"]]) == [13]
+
+
+def test_control_flow_is_no_library_call(cli):
+    facts = facts_of(cli, "p.py:branched")
+    assert "control" in [step["kind"] for step in facts["steps"]] and facts["library_calls"] == []
 
 
 def test_bytes_and_operations_of_a_map_and_on_a_gpu_its_time(cli):

@@ -85,7 +85,8 @@ class _Planner:
                 saved[value.owner] += self._bytes(value)
         for producer, _ in saved.most_common():
             if refusal := self._merge(self.nodes[producer], node, []):
-                name = producer.results[0].name_hint or "a value"
+                made = f" at line {line.rpartition(':')[2]}" if (line := source_of(producer)) else ""
+                name = producer.results[0].name_hint or f"the result of {producer.name}{made}"
                 source = source_of(node.op) or source_of(producer)
                 remark("fuse", f"{name} is stored and read back: {refusal}", source, kind="unfused")
         for value, index in node.reads:

@@ -1,5 +1,8 @@
 """Reading IR text, and the tensors that a dump keeps beside it."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,8 @@ from ...ir.errors import StepwellError
 from ...ir.literals import Ref, leaves, map_leaves
 from ...ir.types import NumberType
 from .program import Inputs, Program
+
+_KERNEL_HEADER = re.compile(r"(\s*)(?:prim\.kernel|kernel\.func) @(\w+)")
 
 
 def read_module(path: str | Path, locate: bool = False) -> ModuleOp:
@@ -30,6 +35,9 @@ def read_module(path: str | Path, locate: bool = False) -> ModuleOp:
 
 def read_dump(path: Path) -> Program:
     program = Program(read_module(path, locate=True))
+    for line, text in enumerate(path.read_text(encoding="utf-8-sig").split("\n"), 1):
+        if found := _KERNEL_HEADER.match(text):
+            program.kernel_positions[found[2]] = f"{path}:{line}:{len(found[1]) + 1}"
     names = signature_of(program.module).weights
     if names and (file := path.with_name("weights.safetensors")).exists():
         stored = _read_tensors(file)
@@ -39,6 +47,18 @@ def read_dump(path: Path) -> Program:
     if (file := path.with_name("inputs.safetensors")).exists():
         program.example_inputs = _nest_inputs(program.module, _read_tensors(file))
     return program
+
+
+@contextmanager
+def blaming_edits(program: Program) -> Iterator[None]:
+    """A pass that refuses a kernel's schedule names the kernel's source. If it came as text, that is where to look."""
+    try:
+        yield
+    except StepwellError as error:
+        names = [vars(error).get("kernel"), *re.findall(r"@(\w+)", str(error))]
+        if position := next(filter(None, map(program.kernel_positions.get, names)), None):
+            error.args, error.source = (f"{position}: {str(error).removeprefix(f'{error.source}: ')}",), position
+        raise
 
 
 def _read_tensors(path: Path) -> dict[str, Any]:

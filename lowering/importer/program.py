@@ -20,6 +20,7 @@ class Program:
     weights: dict[str, Any] = field(default_factory=dict)  # the tensors themselves, by their names in the signature
     example_inputs: Inputs | None = None
     rebuild_outputs: Callable[[Any], Any] | None = None  # puts plainly nested results back into their own classes
+    kernel_positions: dict[str, str] = field(default_factory=dict)  # `file:line:column`, for those that came as text
 
 
 def main_arguments(program: Program, call: Inputs) -> list[Any]:

@@ -35,8 +35,12 @@ class Tile(ModulePass):
         for kernel in top_level(op, prim.KernelOp):
             if kernel.strategy is None:
                 raise StepwellError(f"@{kernel.sym_name} has no schedule; run the pass 'schedule'", source_of(kernel))
-            with _deep_recursion():
-                tiled = build_kernel(kernel, ranges)
+            try:
+                with _deep_recursion():
+                    tiled = build_kernel(kernel, ranges)
+            except StepwellError as error:
+                vars(error)["kernel"] = kernel.sym_name
+                raise
             Builder.before(kernel).add(tiled.function)
             for launch in launches.get(kernel.sym_name, []):
                 if tiled.longest is not None and not ranges.proves_le(kernel.length, tiled.longest):

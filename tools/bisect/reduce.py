@@ -4,7 +4,7 @@ A part of a program is a program too: what it used of the rest becomes inputs, w
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -12,11 +12,12 @@ import torch
 from xdsl.dialects import func
 from xdsl.ir import Block, Operation, Region, SSAValue
 
-from ...dialects import host
+from ...dialects import host, prim
 from ...dialects.aten import AtenCallOp
 from ...dialects.program import main_of, signature_of, top_level
 from ...dialects.text import new_module
 from ...ir.builder import Builder, terminator
+from ...ir.builder import replace as replace_op
 from ...ir.errors import StepwellError
 from ...ir.literals import Ref, leaves
 from ...ir.op import Op, name_value
@@ -28,6 +29,9 @@ from ...tensor_memory import copy_with_strides
 from ..arguments import copy_arguments
 from ..verify import SEED
 
+# The first argument that each passes on to its regions, and those regions that give what the op gives.
+_CONTROL_FLOW = {"higher_order.cond": (3, (0, 1)), "higher_order.while_loop": (2, (1,))}
+
 
 @dataclass
 class Case:
@@ -38,9 +42,43 @@ class Case:
     def ops(self) -> list[Operation]:
         return list(main_of(self.program.module).body.block.ops)[:-1]
 
+    @property
+    def size(self) -> int:
+        """Its ops, those in regions too."""
+        return sum(not isinstance(inner, prim.YieldOp) for op in self.ops for inner in op.walk())
+
 
 def shrink(case: Case, still_fails: Callable[[Case], bool], device: torch.device) -> Iterator[Case]:
-    """Ever smaller cases that fail, until none does without any one of its ops."""
+    """Ever smaller cases that fail. Where control flow is left, one of its bodies takes its place, to be cut in turn."""
+    while True:
+        for smaller in _cut(case, still_fails, device):
+            yield (case := smaller)
+        if (opened := next(filter(still_fails, _with_a_body_inlined(case)), None)) is None:
+            return
+        yield (case := opened)
+
+
+def _with_a_body_inlined(case: Case) -> Iterator[Case]:
+    for position, original in enumerate(case.ops):
+        first_passed, bodies = _CONTROL_FLOW.get(getattr(original, "callee", ""), (0, ()))
+        for body in bodies:
+            opened = Case(replace(case.program, module=case.program.module.clone()), case.arguments)
+            op = opened.ops[position]
+            assert isinstance(op, AtenCallOp)
+            block = op.regions[body].block
+            for argument, leaf in zip(block.args, leaves(op.args[first_passed:])):
+                if isinstance(leaf, Ref):
+                    argument.replace_all_uses_with(op.operands[leaf.position])
+            if any(argument.uses for argument in block.args) or terminator(block).operand_types != op.result_types:
+                continue
+            for inner in list(block.ops)[:-1]:
+                Builder(main_of(opened.program.module).body.block, before=op).add(block.detach_op(inner))
+            replace_op(op, *terminator(block).operands)
+            yield opened
+
+
+def _cut(case: Case, still_fails: Callable[[Case], bool], device: torch.device) -> Iterator[Case]:
+    """Cuts runs of ops, until no single one can go."""
     pieces = 2
     while len(ops := case.ops) > 1:
         pieces = min(pieces, len(ops))

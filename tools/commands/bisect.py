@@ -48,7 +48,8 @@ def main(arguments: Namespace) -> int:
 
 
 def _has_custom_ops(module: ModuleOp) -> bool:
-    return any(isinstance(op, CallOp) and not op.callee.startswith(_PYTORCHS_OWN) for op in module.walk())
+    callees = [op.callee for op in module.walk() if isinstance(op, CallOp)]
+    return any(callee == "higher_order.template" or not callee.startswith(_PYTORCHS_OWN) for callee in callees)
 
 
 def _check_folder(folder: Path, program: Path) -> None:
@@ -90,10 +91,10 @@ def _reduce(case: Case, departure: Departure, options: Options, device: torch.de
         save_inputs(arguments.output, found.program, found.program.example_inputs)
         path.write_text(with_heading(found.program.module, f"Here {_describe(departure)}:", command), encoding="utf-8")
 
-    before = len(case.ops)
+    before = case.size
     save(case)
     for smaller in shrink(case, still_fails, device):
         save(case := smaller)  # each time, so that an interrupted search leaves the best so far
-        print(f"  still with {len(case.ops)} of {before} ops", flush=True)
-    show("reduced", f"{before} ops to {len(case.ops)}, in {path}")
+        print(f"  still with {case.size} of {before} ops", flush=True)
+    show("reduced", f"{before} ops to {case.size}, in {path}")
     show("reproduce", command)

@@ -1,11 +1,15 @@
 """`stepwell run`: compiles a program and runs it once."""
 
 from argparse import Namespace
+from collections.abc import Iterable
 from typing import Any
 
 import torch
+from xdsl.passes import ModulePass
 
 from ... import torch_api
+from ...lowering.pipeline import PASSES, complete
+from ...runtime.report import Report
 from ...tensor_files import save_tensors
 from ..devices import architecture_for, choose_device
 from ..dump import as_tensor
@@ -20,6 +24,8 @@ def main(arguments: Namespace) -> int:
     device = choose_device(arguments.device)
     source, call, origin = open_on_device(arguments, device)
     eager = aten_program(source) if arguments.verify else None
+    if arguments.engine == "auto" and device.type != "cuda" and _has_late_custom_pass(arguments.passes or ()):
+        arguments.engine = "kernel"
     executable = compile_source(source, arguments, call, device)
     executable.build(architecture_for(device))  # for the interpreter too: it shows that the kernels assemble
 
@@ -46,7 +52,25 @@ def main(arguments: Namespace) -> int:
         show("WRONG", problem)
     if eager is not None and not problems:
         show("verified", "against eager PyTorch and an f64 reference")
+        if unchecked := _unchecked_by(executable.engine_for(device), executable.report):
+            show("unchecked", unchecked)
     return int(bool(problems))
+
+
+def _has_late_custom_pass(passes: Iterable[ModulePass]) -> bool:
+    """The prim engine would not show what such a pass does."""
+    names = [step.name for step in complete(list(passes))]
+    return any(name not in PASSES for name in names[names.index("outline") :])
+
+
+def _unchecked_by(engine: str, report: Report) -> str | None:
+    if engine == "gpu" or not report.kernels:
+        return None
+    parts = ["schedules and tiling, which --engine kernel runs"] * (engine == "prim")
+    parts += ["the generated code, which only a GPU runs"]
+    if any(kernel.strategy == "template" for kernel in report.kernels):
+        parts += ["each template's own kernel, since its reference stood in for it"]
+    return "; ".join(parts)
 
 
 def _describe_engine(engine: str, device: torch.device) -> str:

@@ -1,6 +1,7 @@
 """Compiles a program and gathers what became of it."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -27,6 +28,7 @@ from .listings import NO_FILE, Line, Origin, SteadyNames, number_ops
 from .work import NO_WORK, work_of, work_of_launch
 
 JSON_FORMAT = 1
+_STRUCTURE = ("prim.kernel", "prim.fusion", "prim.materialize", "kernel.func")  # which compute nothing
 
 
 @dataclass
@@ -53,7 +55,7 @@ class KernelFacts:
 class Step:
     """A launch or a call, as the host runs them."""
 
-    kind: str  # "kernel", "library" or "fallback"
+    kind: str  # "kernel", "library", "fallback", or "control" for a branch or loop whose bodies are compiled
     name: str
     source: str | None
     needs: list[int]  # the steps whose results it reads
@@ -170,6 +172,7 @@ def explain(name: str, program: Program, options: Options, device: torch.device,
     for facts in kernels:
         facts.remarks = [each.message for each in remarks if each.message.startswith(f"{facts.name} ")]
     arch, steps = target_of(module).capability, _steps(module, ranges, witness)
+    remarks += _around_templates(steps, kernels)
     found = Explanation(name, arch, kernels, steps, remarks, report.timings, module, witness.origins, witness.levels)
     if listings:
         with marking_origins():
@@ -192,7 +195,7 @@ def _describe(
         strategy=emitted.strategy,
         schedule={key: value for key, value in schedule.items() if key not in ("sym_name", "strategy", "backend")},
         launches=sum(_runs_at_hints(launch, ranges) for launch in launches),
-        ops=[origin.name for origin in fused],
+        ops=[origin.name for origin in fused if origin.name not in _STRUCTURE],
         sources=list(dict.fromkeys(origin.source for origin in fused if origin.source)),
         **asdict(work),
         remarks=[],
@@ -205,6 +208,22 @@ def _runs_at_hints(op: Operation, ranges: Ranges) -> bool:
     return not isinstance(parent, host.WhenOp) or substitute(parent.condition, hints) is not False
 
 
+def _kind_of(call: CallOp) -> str:
+    if not getattr(call, "library", False):
+        return "fallback"
+    return "control" if call.callee in ("higher_order.cond", "higher_order.while_loop") else "library"
+
+
+def _around_templates(steps: list[Step], kernels: list[KernelFacts]) -> Iterator[Remark]:
+    """`fuse` leaves templates alone, and so has nothing to say of them."""
+    templates = {facts.name for facts in kernels if facts.strategy == "template"}
+    for step in steps:
+        for maker in (steps[need] for need in step.needs):
+            if step.kind == maker.kind == "kernel" and templates & {step.name, maker.name}:
+                message = f"what {maker.name} stores, {step.name} reads back: only its hooks fuse into a template"
+                yield Remark("explain", message, step.source, "unfused")
+
+
 def _steps(module: ModuleOp, ranges: Ranges, witness: _Witness) -> list[Step]:
     steps: list[Step] = []
     makers: dict[SSAValue, list[int]] = {}
@@ -215,7 +234,7 @@ def _steps(module: ModuleOp, ranges: Ranges, witness: _Witness) -> list[Step]:
             kind, name, made = "kernel", op.kernel, op.buffers[len(op.buffers) - op.outputs :]
             origins = witness.fused.get(op.location, origins)
         elif isinstance(op, CallOp):
-            kind, name, made = "library" if getattr(op, "library", False) else "fallback", op.callee, op.results
+            kind, name, made = _kind_of(op), op.callee, op.results
         else:
             makers.update({result: needs for result in op.results})
             continue

@@ -27,8 +27,9 @@ class Table:
 
 def headline(found: Explanation) -> str:
     steps = Counter(step.kind for step in found.steps)
+    branches = " (counting each branch and loop body once)" if steps["control"] else ""
     counts = [
-        _counted(len(found.kernels), "kernel") + " in " + _counted(steps["kernel"], "launch", "es"),
+        _counted(len(found.kernels), "kernel") + " in " + _counted(steps["kernel"], "launch", "es") + branches,
         _counted(steps["library"], "library call"),
         _counted(steps["fallback"], "fallback"),
     ]
