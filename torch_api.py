@@ -225,7 +225,8 @@ def holds_data(tensor: torch.Tensor) -> bool:
     return not tensor.is_meta and not isinstance(tensor, torch._subclasses.FakeTensor)
 
 
-empty_on_current_device = torch._C._dynamo.guards._empty_strided_cuda  # (shape, strides, dtype); skips the dispatcher
+# Takes (shape, strides, dtype), and skips the dispatcher.
+empty_on_current_device = vars(torch._C)["_dynamo"].guards._empty_strided_cuda
 
 
 def is_capturing() -> bool:

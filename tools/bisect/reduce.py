@@ -49,7 +49,7 @@ class Case:
 
 
 def shrink(case: Case, still_fails: Callable[[Case], bool], device: torch.device) -> Iterator[Case]:
-    """Ever smaller cases that fail. Where control flow is left, one of its bodies takes its place, to be cut in turn."""
+    """Ever smaller cases that fail. Where control flow is left, a body takes its place, to be cut in turn."""
     while True:
         for smaller in _cut(case, still_fails, device):
             yield (case := smaller)
