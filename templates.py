@@ -1,6 +1,6 @@
 """Templates: a user's CuteDSL kernel, with hooks into which a program's own functions are spliced.
 
-Under tracing, a call runs each hook once on stand-ins, between two operators that only mark the place. So a hook may
+Under tracing, a call runs each hook on stand-ins, between two operators that only mark the place. So a hook may
 capture any tensor of the program, and the importer then moves the ops between the marks into a region.
 """
 
@@ -18,7 +18,7 @@ from torch import Tensor
 
 from .ir.dtypes import BY_TORCH_NAME, DType
 from .ir.errors import StepwellError
-from .ir.templates import HOOK_LANES, Definition, define_template
+from .ir.templates import HOOK_LANES, PROBE_LANES, Definition, define_template
 from .lowering.importer.capture import named_forward
 from .runtime.templates import dtype_in_torch, run_reference, tensors_from
 
@@ -49,10 +49,9 @@ class Template:
         path, name, source = _read_kernel(kernel)
         signatures = {hook: _read_signature(hook, signature) for hook, signature in (hooks or {}).items()}
         self._definition = Definition(name, source, path, signatures, shape, reference)
-        self._key = self._definition.key
+        self._key = define_template(self._definition)
         self._argument_names = [[dtype.torch_name for dtype in dtypes] for dtypes, _ in signatures.values()]
         self._result_types = [dtype_in_torch(result) for _, result in signatures.values()]
-        define_template(self._definition)
 
     def __call__(self, *inputs: Tensor, **named: Any) -> Any:
         """The output, or a tuple if there are several. `named` holds a function for each hook, and the parameters."""
@@ -83,9 +82,13 @@ class Template:
         template, arguments, results = self._definition, [], []
         likes = tensors_from(template.shape(*inputs, **parameters), f"the shape function of {template.name}")
         for hook, dtypes in zip(hooks, self._argument_names):
-            own = _hook_arguments(inputs[0].detach(), dtypes)
-            results.append(hook(*own))
-            arguments += own
+            for lanes in (HOOK_LANES, PROBE_LANES):
+                own = _hook_arguments(inputs[0].detach(), dtypes, lanes)
+                results.append(hook(*own))
+                arguments += own
+        needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*inputs, *results))
+        if needs_gradient and torch.compiler.is_dynamo_compiling():  # an export is only ever run for inference
+            raise StepwellError(f"the template {template.name} has no gradient; call it under torch.no_grad()")
         values = [repr(value) for value in parameters.values()]
         return _template(self._key, inputs, likes, arguments, results, list(parameters), values)
 
@@ -142,14 +145,16 @@ def _read_signature(hook: Any, signature: Any) -> tuple[tuple[DType, ...], DType
 _ONLY_COMPILED = "a program that was traced with a template in it runs only through Stepwell"
 
 
-@torch.library.custom_op("stepwell::hook_arguments", mutates_args=(), schema="(Tensor like, str[] dtypes) -> Tensor[]")
-def _hook_arguments(like: Tensor, dtypes: list[str]) -> list[Tensor]:
+@torch.library.custom_op(
+    "stepwell::hook_arguments", mutates_args=(), schema="(Tensor like, str[] dtypes, int lanes) -> Tensor[]"
+)
+def _hook_arguments(like: Tensor, dtypes: list[str], lanes: int) -> list[Tensor]:
     raise StepwellError(_ONLY_COMPILED)
 
 
 @_hook_arguments.register_fake
-def _(like: Tensor, dtypes: list[str]) -> list[Tensor]:
-    return [like.new_empty(HOOK_LANES, dtype=getattr(torch, name)) for name in dtypes]
+def _(like: Tensor, dtypes: list[str], lanes: int) -> list[Tensor]:
+    return [like.new_empty(lanes, dtype=getattr(torch, name)) for name in dtypes]
 
 
 _SCHEMA = (

@@ -3,13 +3,14 @@
 import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from types import FunctionType
 from typing import Any
 
 from .dtypes import DType
 from .errors import StepwellError
 
 HOOK_LANES = 65521  # the length of the vectors that hooks are traced on: a prime, which few real sizes are
+PROBE_LANES = 65519  # a second trace on this length shows whether a hook reads it
 
 
 @dataclass(frozen=True)
@@ -21,19 +22,30 @@ class Definition:
     shape: Callable[..., Any]
     reference: Callable[..., Any]
 
-    @cached_property
-    def key(self) -> str:
-        text = repr(
-            (self.source, [(name, *map(str, (*given, result))) for name, (given, result) in self.hooks.items()])
-        )
-        return f"{self.name}:{hashlib.sha256(text.encode()).hexdigest()[:12]}"
-
 
 _DEFINED: dict[str, Definition] = {}
 
 
-def define_template(definition: Definition) -> None:
-    _DEFINED[definition.key] = definition
+def define_template(definition: Definition) -> str:
+    """Returns its key. Templates that share a kernel, but not their functions, are numbered as they come."""
+    hooks = [(name, *map(str, (*given, result))) for name, (given, result) in definition.hooks.items()]
+    key = stem = f"{definition.name}:{hashlib.sha256(repr((definition.source, hooks)).encode()).hexdigest()[:12]}"
+    count = 1
+    while (other := _DEFINED.get(key)) and not (
+        _is_same(other.shape, definition.shape) and _is_same(other.reference, definition.reference)
+    ):
+        count += 1
+        key = f"{stem}:{count}"
+    _DEFINED[key] = definition
+    return key
+
+
+def _is_same(left: Any, right: Any) -> bool:
+    """Also for a function that was made again because its file ran twice."""
+    if left is right or not (isinstance(left, FunctionType) and isinstance(right, FunctionType)):
+        return left is right
+    holds_nothing = not any(each.__closure__ or each.__defaults__ or each.__kwdefaults__ for each in (left, right))
+    return holds_nothing and left.__code__ == right.__code__ and left.__code__.co_filename == right.__code__.co_filename
 
 
 def template_named(key: str) -> Definition:

@@ -20,6 +20,7 @@ class Kernel:
     signature: dict[str, str] = field(repr=False)  # each parameter's type, such as "*fp32" or "i64", in order
     options: dict[str, Any] = field(repr=False)
     asms: list[dict[str, Any]] = field(default_factory=list, repr=False)  # the user's, for `check_asms`
+    template: dict[str, Any] | None = field(default=None, repr=False, compare=False)  # the user's file, for errors
 
 
 @dataclass

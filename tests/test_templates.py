@@ -1,5 +1,6 @@
 """Templates: a user's CuteDSL kernel, with hooks spliced in. Without a GPU, the reference runs interpreted hooks."""
 
+import re
 import runpy
 from pathlib import Path
 
@@ -121,7 +122,11 @@ def test_inputs_may_be_views_of_one_buffer(pairs):
 def test_sizes_may_vary_and_hooks_may_use_them():
     def program(x, table):
         length = x.shape[1]
-        return softmax(x, score=lambda value, row, column: value + table[length - 1 - column], finish=plain)
+        return softmax(
+            x,
+            score=lambda value, row, column: (value + table[length - 1 - column]) * length**-0.5,
+            finish=lambda share, _: share * (1 / length),
+        )
 
     columns = Dim("columns")
     also = [(torch.randn(rows, length), torch.randn(length)) for rows, length in ((2, 100), (0, 4))]
@@ -183,6 +188,37 @@ def test_the_source_changes_exactly_when_the_code_does(tmp_path):
     assert source(template) == first
 
 
+def test_templates_on_one_kernel_keep_their_own_references(tmp_path):
+    def define(factor):
+        return define_pairs(tmp_path, reference=lambda x, y, mix: (x * factor, x))
+
+    first, second, x = define(2), define(3), torch.randn(8)
+    compiled = stepwell.compile(lambda x: [each(x, x, mix=lambda a, *_: a)[0] for each in (first, second)], (x,))
+    define(4)
+    torch.testing.assert_close(compiled(x), [x * 2, x * 3])
+
+
+def test_an_empty_input():
+    check(lambda x: softmax(x, score=lambda value, *_: value, finish=plain), torch.randn(0, 5))
+
+
+def test_a_compiled_call_has_no_gradient(pairs):
+    def program(x, gate):
+        return pairs(x, x, mix=lambda a, b, three: a * gate[three])[0]
+
+    x, gate = torch.randn(8, device=DEVICE), torch.randn(4, device=DEVICE, requires_grad=True)
+    with pytest.raises(StepwellError, match="has no gradient"):
+        torch.compile(program, backend="stepwell")(x, gate)
+
+
+def test_bisect_names_a_template_whose_hook_was_edited(tmp_path, capsys):
+    assert main(["run", f"{EXAMPLE}:program", "--dump-ir", str(tmp_path)]) == 0
+    (dump,) = tmp_path.glob("*-splice-hooks.mlir")
+    dump.write_text(dump.read_text().replace("scalar.exp(", "scalar.sin("))
+    assert main(["bisect", str(dump), "-o", str(tmp_path / "found")]) == 1
+    assert re.search(r"kernel: +template_softmax", capsys.readouterr().out)
+
+
 def test_equal_uses_share_a_kernel():
     def once(x):
         return softmax(x, score=lambda value, row, column: value * 2, finish=plain)
@@ -237,6 +273,8 @@ def bad_hooks(table):
         "lacks": lambda value, column: torch.special.zeta(value, 2) + 1,  # lacks
         "flips": lambda value, column: value.flip(0),  # flips
         "numbers": lambda value, column: value + torch.arange(len(value), device=DEVICE),
+        "scales": lambda value, column: value * value.shape[-1] ** -0.5,  # scales
+        "holds": lambda value, column: value / torch.tensor(len(value), device=DEVICE),
         "spreads": lambda value, column: table,
     }
 
@@ -248,6 +286,8 @@ BAD_HOOKS = {
     "lacks": line_of("lacks") + "aten.special_zeta.* cannot be in a hook",
     "flips": line_of("flips") + "a hook sees one set of arguments at a time",
     "numbers": "a hook sees one set of arguments at a time",
+    "scales": line_of("scales") + "a hook .* cannot read their length",
+    "holds": "cannot read their length",
     "spreads": "the hook finish must give one number",
 }
 
@@ -290,5 +330,5 @@ def test_bad_calls(tmp_path, pairs):
 def test_a_kernel_that_does_not_build_says_why(tmp_path):
     broken = define_pairs(tmp_path, PAIRS.replace("mix(x[at], y[at], 3)", "mix(x[at])"))
     compiled = compiled_for(lambda x: broken(x, x, mix=lambda a, *_: a), torch.randn(8))
-    with pytest.raises(StepwellError, match=r"CuteDSL cannot build .*takes 3 values, not 1"):
+    with pytest.raises(StepwellError, match=r"pairs\.py:18: CuteDSL cannot build .*takes 3 values, not 1"):
         compiled.build(90)

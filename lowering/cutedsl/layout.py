@@ -55,8 +55,8 @@ def lay_out(function: kernel.FuncOp, shape: Shape, multiples: Mapping[SSAValue, 
     layout = [threads]
     if len(shape) == 2:
         along = min(shape[axis] // vector, threads)
-        if min(in_order) > 0:  # an operand is transposed, so a warp must cover whole sectors along both axes
-            along = min(along, max(_SECTOR_BYTES // VECTOR_BYTES, min(map(_itemsize, main))))
+        if min(in_order) > 0:  # an operand is transposed, so a warp must cover half sectors along both axes
+            along = min(along, WARP * min(map(_itemsize, main)) // (_SECTOR_BYTES // 2))
         along = max(along, threads // shape[1 - axis])
         layout = [along, threads // along][:: -1 if axis else 1]
 
@@ -92,7 +92,7 @@ def _can_span(access: Access, groups: Groups, function: kernel.FuncOp, capabilit
         return False
     is_global = isinstance(access.buffer, BlockArgument)
     if isinstance(access, kernel.AtomicOp):
-        is_plain_sum = kernel.element_type(access.buffer) is DType.f32 and not access.result.uses
+        is_plain_sum = is_global and kernel.element_type(access.buffer) is DType.f32 and not access.result.uses
         return is_plain_sum and capability >= FIRST_WITH_CLUSTERS and not groups.is_ragged(access)
     # Elsewhere only the tile at an edge is slow without vectors, but a whole cluster would wait for it.
     return not groups.is_ragged(access) or (is_global and function.cluster > 1)

@@ -84,7 +84,8 @@ class _Splicer:
             # CuteDSL would multiply by a constant stride in 32 bits.
             is_wide = reach >= _I32_LIMIT
             self.extents += type_.shape
-            shape = [refer(self._size(size)) if is_symbolic(size) else size for size in type_.shape]
+            # CuteDSL refuses a constant size of 0.
+            shape = [refer(self._size(size)) if is_symbolic(size) or size == 0 else size for size in type_.shape]
             strides = [
                 refer(self._size(step)) if is_symbolic(step) or (is_wide and step > 1) else step
                 for step in type_.strides
@@ -118,6 +119,7 @@ class _Splicer:
         if uses_position := [op for op in body.ops if isinstance(op, kernel.RangeOp)]:
             raise self._not_pointwise(_first_located(uses_position[0]))
 
+        # What takes the place of each parameter: nothing for the arguments' buffers and the result's, which are unused.
         outer: list[SSAValue | None] = [*[None] * count, *self.buffers[self.op.inputs : len(self.op.operands)], None]
         if tiled.fault is not None:
             self.gathers.append(tiled.fault)

@@ -1,7 +1,7 @@
 """Moving the ops of a template's hooks, which tracing leaves between two marks, into regions."""
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from xdsl.ir import Block, Operation, SSAValue
@@ -13,22 +13,27 @@ from ...ir.builder import Builder, erase, replace
 from ...ir.errors import StepwellError
 from ...ir.literals import Named, Ref, leaves
 from ...ir.op import name_value, source_of
+from ...ir.templates import HOOK_LANES, PROBE_LANES
 from ...ir.types import dtype_of, shape_of, tensor_type
 from ..decompose.schemas import schema_of
 
 _START, _END = "stepwell.hook_arguments.default", "stepwell.template.default"
 
 
-def outline_hooks(block: Block) -> None:
+def outline_hooks(block: Block, weights: Mapping[SSAValue, Any]) -> None:
     for op in [op for op in block.walk() if isinstance(op, AtenCallOp) and op.callee == _END]:
-        _outline(op)
+        _outline(op, weights)
 
 
-def _outline(end: AtenCallOp) -> None:
+def _outline(end: AtenCallOp, weights: Mapping[SSAValue, Any]) -> None:
+    """Each hook was traced twice, on two lengths. The second trace is only compared with the first."""
     (key, inputs, _, arguments, results, names, values), _ = end.arguments(end.operands.__getitem__, lambda leaf: leaf)
     starts = list(dict.fromkeys(argument.owner for argument in arguments))
     bodies = [_ops_of_hook(start, end) for start in starts]
     inside = {op: None for start, body in zip(starts, bodies) for op in (start, *body)}
+    for result, probe in zip(results[::2], results[1::2], strict=True):
+        _check_ignores_length(result, probe, weights, end)
+    starts, bodies, results = starts[::2], bodies[::2], results[::2]
     used = [*(operand for body in bodies for op in body for operand in op.operands), *results]
     captured = list(dict.fromkeys(value for value in used if value.owner not in inside))
     regions = [_region(*parts, captured) for parts in zip(starts, bodies, results, strict=True)]
@@ -44,6 +49,32 @@ def _outline(end: AtenCallOp) -> None:
         if any(result.uses for result in op.results):
             raise StepwellError("a value that a hook computes is used outside it", source_of(op))
         erase(op)
+
+
+def _check_ignores_length(result: SSAValue, probe: SSAValue, weights: Mapping[SSAValue, Any], end: Operation) -> None:
+    pending, seen = [(result, probe, end)], set()
+    while pending:
+        first, second, user = pending.pop()
+        if first is second or (first, second) in seen:
+            continue
+        seen.add((first, second))
+        left, right = first.owner, second.owner
+        if isinstance(left, AtenCallOp) and isinstance(right, AtenCallOp):
+            if left.callee == right.callee == _START:
+                continue
+            is_alike, user = _text_of(left, HOOK_LANES) == _text_of(right, PROBE_LANES), left
+            pending += [(*operands, left) for operands in zip(left.operands, right.operands)]
+        else:  # each trace makes its own constants
+            is_alike = first in weights and second in weights
+            is_alike = is_alike and repr(weights[first].tolist()) == repr(weights[second].tolist())
+        if not is_alike:
+            message = "a hook sees one set of arguments at a time, so it cannot read their length; use a tensor's size"
+            raise StepwellError(message, source_of(user))
+
+
+def _text_of(op: AtenCallOp, lanes: int) -> str:
+    """The length may stand in it as the shape of a new vector."""
+    return repr((op.callee, op.args, op.kwargs)).replace(f"[{lanes}]", "[]").replace(f"({lanes},)", "()")
 
 
 def _constant(text: str) -> Any:
@@ -71,9 +102,9 @@ def _ops_of_hook(start: Operation, end: Operation) -> list[Operation]:
             written = []
         if any(isinstance(leaf, Ref) and op.operands[leaf.position] not in own for leaf in written):
             raise StepwellError(f"a hook cannot store, as {op.callee} does", source_of(op))
-        if not schema.returns_alias or not op.operands or op.operands[0] in own:
-            own.update(op.results if varying.intersection(op.operands) else ())
         if varying.intersection(op.operands):
+            is_view_of_captured = schema.returns_alias and op.operands[0] not in own
+            own.update(() if is_view_of_captured else op.results)
             varying.update(op.results)
             ops.append(op)
     return ops

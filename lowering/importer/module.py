@@ -64,7 +64,7 @@ def import_trace(trace: Trace) -> Program:
             outputs[position] = Ref(len(results))
             results.append(output)
     block.add_op(func.ReturnOp(*results))
-    outline_hooks(block)
+    outline_hooks(block, dict(zip(block.args, importer.weights.values())))
     results = list(terminator(block).operands)
 
     signature = host.SignatureOp.make(

@@ -5,6 +5,7 @@ import re
 import sys
 import tempfile
 import threading
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -42,10 +43,24 @@ def compile_object(kernel: Kernel, path: Path, arch: int, unaligned: tuple[int, 
             raise
         except Exception as error:
             message = f"CuteDSL cannot build {kernel.name} for sm_{arch}: {_reason(error)}"
-            raise StepwellError(message, str(path)) from error
+            raise StepwellError(message, _place_of(error, kernel, path)) from error
         target = Path(folder) / "kernel.o"
         compiled.export_to_c(str(target), ENTRY, **_for_any_processor(compiled.export_to_c))
         return target.read_bytes()
+
+
+def _place_of(error: BaseException | None, kernel: Kernel, path: Path) -> str:
+    """A template's file is the start of its kernel's, so a line there is the same line in the user's."""
+    lines = []
+    while error is not None:
+        lines += [
+            frame.lineno or 0 for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
+        ]
+        error = error.__cause__ or error.__context__
+    if kernel.template is None:
+        return f"{path}:{lines[-1]}" if lines else str(path)
+    own = [line for line in lines if line <= kernel.template["lines"]]
+    return f"{kernel.template['path']}:{own[-1]}" if own else kernel.template["path"]
 
 
 def _reason(error: BaseException) -> str:

@@ -165,7 +165,9 @@ class Search:
 
         def after_pass(step: ModulePass, module: ModuleOp) -> None:
             if step.name == "schedule":
-                found.update(kernels_of(module))
+                found.update({name: op.clone() for name, op in kernels_of(module).items()})
+            elif step.name == "splice-hooks":  # a template is no kernel until then
+                found.update({name: op for name, op in kernels_of(module).items() if op.strategy == "template"})
                 raise _Stop(None)
 
         with suppress(_Stop, StepwellError):
