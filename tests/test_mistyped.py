@@ -69,3 +69,8 @@ def _unpool(x):
 def test_shapes_and_strides_are_eagers(program):
     x = torch.randint(3, (2, 3, 4, 4), device=DEVICE).float()
     assert_close(stepwell.compile(program, (x,))(x), program(x), check_stride=True)
+
+
+def test_a_scan_of_2_to_the_31_floats_can_be_traced():
+    module = stepwell.import_program(lambda x: x.cumsum(0), (torch.zeros(1).expand(2**31),))
+    assert "-> !prim.tensor<[2147483648], f32>" in str(module)

@@ -96,12 +96,20 @@ def _efficient_attention(kernel: Kernel, *args: Any, **kwargs: Any) -> tuple[Any
     return output, log_sums, *(state.new_empty((), device="cpu") for state in (seed, offset))
 
 
+def _running(kernel: Kernel, self: Tensor, dim: int, **kwargs: Any) -> Tensor:
+    """PyTorch 2.11 traces a scan through a square of its length, whose size overflows for a very long one."""
+    if self.ndim == 0 or not all(type(size) is int for size in self.shape) or self.numel() * self.shape[dim] < 2**56:
+        return kernel(self, dim, **kwargs)
+    return kernel(self.narrow(dim, 0, 1), dim, **kwargs).new_empty(self.shape)
+
+
 _CORRECTIONS: dict[Any, Callable[..., Any]] = {
     **{op: partial(_retyped, op) for op in _DTYPES},
     aten.unique_dim.default: _unique_dim,
     aten.unique_consecutive.default: _unique_consecutive,
     aten.max_unpool2d.default: _max_unpool2d,
     aten.masked_select.default: _masked_select,
+    **dict.fromkeys([aten.cumsum.default, aten.cumprod.default], _running),
     aten._scaled_dot_product_efficient_attention.default: _efficient_attention,
     # A graph that is traced again asserts the dtypes that it was first traced with. The importer drops these anyway.
     aten._assert_tensor_metadata.default: lambda *_, **__: None,

@@ -46,7 +46,7 @@ _RADIX_LAUNCHES = 170  # the least that the host needs for a program that calls 
 
 # Instructions that a warp spends on one step.
 _SERIAL_STEP, _BLOCK_SCAN_STEP = 35, 160
-_BIN_STEP, _VECTOR_BIN_STEP, _ROW_BIN_STEP = 25, 18, 40
+_BIN_STEP, _ROW_BIN_STEP = 25, 27
 _GATHERING = 1.5  # the factor on a scan's instructions if its writes were sorted
 
 _UNEVENNESS = 0.2  # of how hot rows that lie far apart fall on the slices of the cache
@@ -70,8 +70,8 @@ class Costs:
         self.sectors = math.ceil(self.row_bytes / _SECTOR)
         self.is_narrow = self.width < NARROWEST_SERIAL
         # Only sums of f32 have vector atomics. Others pass over a row's sectors once for each element of a vector.
-        self.has_vectors = op.combine == "add" and writes.dtype is DType.f32 and self.width % 4 == 0
-        self.passes = 1 if self.has_vectors else math.gcd(self.width, VECTOR_BYTES // itemsize)
+        has_vectors = op.combine == "add" and writes.dtype is DType.f32 and self.width % 4 == 0
+        self.passes = 1 if has_vectors else math.gcd(self.width, VECTOR_BYTES // itemsize)
 
         roots = [(value, dims(len(writes.shape))) for value in op.operands[1:]]
         read = list(map(type_of, dict(trace_reads(roots, writes.ranges.over(writes.shape), is_sweep_or_stored))))
@@ -120,8 +120,8 @@ class Costs:
         hottest, copies = self.profile.hottest, min(max(SHARED_BYTES // (2 * self.target_bytes), 1), BANKS)
         if self.is_narrow:  # threads of one warp that meet in a bin take turns
             step = _BIN_STEP * (1 + (_WARP / copies - 1) * max(hottest, 1 - self.profile.changes))
-        else:
-            step = _VECTOR_BIN_STEP if self.has_vectors else _ROW_BIN_STEP
+        else:  # a warp takes several short rows at once, whose bins share banks
+            step = _ROW_BIN_STEP * math.sqrt(max(SERIAL_COLUMNS / next_power_of_two(self.width), 1))
         combining = self._issuing(self.count * self.width / _WARP * step)
         queued = self.count * hottest / (copies * self.target.processors) * _QUEUED_BIN
         flushing = self.target.processors * min(self.rows * self.sectors, self.count) / _ATOMIC_SECTORS

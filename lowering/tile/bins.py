@@ -47,7 +47,7 @@ class Bins(Strategy):
         self.row, self.grid = self._tiles.row, minimum(self._tiles.grid, op.blocks)
         self._stop = writer.cast(self.indices.value(self._tiles.grid), DType.i32)
 
-        self._stride = self.held if self._interleaves or self._has_vectors else padded(self.held)
+        self._stride = self.held if self._interleaves else padded(self.held)
         size = op.copies * self._stride
         self.bins = writer.value(kernel.SharedOp.make([], [kernel.BufferType(self.target.dtype)], size=size), "bins")
         self.identity = writer.constant(self.scatter.identity, self.target.dtype)
@@ -67,18 +67,12 @@ class Bins(Strategy):
         """Whether the threads of a warp go to different rows. A copy for each then gives each a bank of its own."""
         return self.op.width is None and self.op.copies > 1
 
-    @property
-    def _has_vectors(self) -> bool:
-        """Whether a thread can add four neighbouring elements at once."""
-        is_sum = self.scatter.combine == "add" and self.target.dtype is DType.f32
-        return is_sum and self.op.width is not None and self.indices.ranges.is_multiple(self.op.width, 4)
-
     def _place(self, element: SSAValue, copy: SSAValue | int) -> SSAValue:
         apply = self.writer.apply
         if self._interleaves:
             return apply("add", apply("mul", element, self.op.copies), copy)
         start = copy * self._stride if isinstance(copy, int) else apply("mul", copy, self._stride)
-        return apply("add", element if self._has_vectors else self._skewed(element), start)
+        return apply("add", self._skewed(element), start)
 
     def _skewed(self, number: SSAValue) -> SSAValue:
         """Threads hold vectors, so their numbers are 2, 4 or 8 apart. This spreads them over all banks again."""

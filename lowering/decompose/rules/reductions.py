@@ -153,9 +153,12 @@ def _merge_moments(left: Sequence[Tensor], right: Sequence[Tensor]) -> list[Tens
     return [*merged, where(moves, move - (mean - left[0]), right[3])] if is_compensated else merged
 
 
-def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """The mean, and the sum of squared distances from it, in the type that `x` is computed in."""
-    has_spare_digits, x = x.dtype.bits < 32, x.widen()
+def moments(x: Tensor, axes: Sequence[int], centres: bool = True) -> tuple[Tensor, Tensor]:
+    """The mean, and the sum of squared distances from it, in the type that `x` is computed in.
+
+    A mean that `centres` the data needs its last digits, since the subtraction leaves no others. They cost registers.
+    """
+    has_spare_digits, x = x.dtype.bits < 32 or not centres, x.widen()
     if _is_read_once(x, axes) or 0 in x.shape:
         mean = average(x, axes)
         return mean, total((x - mean) * (x - mean), axes)
@@ -169,7 +172,7 @@ def _register_spread(name: str) -> None:
     @rule(f"{name}.correction", f"{name}_mean.correction")
     def corrected(call: Call, x: Tensor, axes: Axes, *, correction: Any = None, keepdim: bool = False) -> list[Tensor]:
         axes = axes_of(x, axes)
-        mean, squares = moments(x, axes)
+        mean, squares = moments(x, axes, centres=False)
         variance = squares / (squares.like(count_of(x, axes)) - (1 if correction is None else correction)).maximum(0)
         spread = apply("sqrt", variance) if name == "std" else variance
         return [spread.reshape(call.shape), mean.reshape(call.shape)]

@@ -133,34 +133,7 @@ def update(combine: str, pointer: Pointer, offset: Tile, value: Tile, mask: Tile
     access = _Access(pointer, offset, mask, width)
     text = f"red.{_atomic_suffix(access, combine, value.dtype)} [$0], {access.registers(1)};"
     for _, operands, active in access.writes(value):
-        if access.space == "shared" and access.width > 1:
-            is_active = tile(True) if active is None else active
-            lanes = [each.lanes[0] for each in (*operands, is_active)]
-            inline_asm(
-                _add_shared_vector(access.width), ",".join([*"r" * len(operands), "b"]), [], lanes, is_pure=False
-            )
-        else:
-            instruction(text, [], operands, active)
-
-
-def _add_shared_vector(width: int) -> str:
-    """Shared memory has no atomic sum of floats, only a compare-and-swap. One of those can take 2 or 4 at once."""
-    old, new, seen = (", ".join(f"{name}{lane}" for lane in range(width)) for name in ("old", "new", "seen"))
-    sums = " ".join(f"add.rn.f32 new{lane}, old{lane}, ${lane + 1};" for lane in range(width))
-    checks = " ".join(f"setp.ne.or.b32 lost, seen{n}, old{n}, lost; mov.b32 old{n}, seen{n};" for n in range(width))
-    return f"""{{
-        .reg .b32 {old}, {new}, {seen}; .reg .b{32 * width} expected, wanted, found; .reg .pred lost;
-        @!${width + 1} bra done;
-        ld.volatile.shared.v{width}.b32 {{{old}}}, [$0];
-        again:
-        {sums}
-        mov.b{32 * width} expected, {{{old}}}; mov.b{32 * width} wanted, {{{new}}};
-        atom.relaxed.cta.shared.cas.b{32 * width} found, [$0], expected, wanted;
-        mov.b{32 * width} {{{seen}}}, found; setp.ne.b32 lost, 0, 0;
-        {checks}
-        @lost bra again;
-        done:
-    }}"""
+        instruction(text, [], operands, active)
 
 
 def atomic(combine: str, pointer: Pointer, offset: Tile, value: Tile, mask: Tile | None = None) -> Tile:
