@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from stepwell.tools.cli import main
@@ -17,6 +19,7 @@ def _backend(request):
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # or each collection would walk through all that importing torch has made
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))

@@ -12,6 +12,7 @@ from stepwell.dialects.program import top_level
 from stepwell.dialects.text import verify
 from stepwell.lowering.importer import read_program
 from stepwell.lowering.pipeline import default_pipeline
+from stepwell.runtime.executable import Executable
 from stepwell.runtime.interpreter import interpret
 from stepwell.tools.arguments import copy_arguments, main_arguments
 from stepwell.tools.numerics import compare, find_problem
@@ -69,9 +70,15 @@ def check(function, *inputs, kernels=None, fallbacks=(), also=(), dynamic_shapes
     if isinstance(function, torch.nn.Module):
         function = function.to(DEVICE)
     program = read_program(function, tuple(on_device(inputs)), dynamic_shapes)
+    lowered = compile_program(program, Options(**DEFAULTS | options), after_pass=lambda _, ir: verify(ir))
     for engine in ENGINES:
-        compiled = compile_program(
-            program, Options(engine=engine, **DEFAULTS | options), after_pass=lambda _, ir: verify(ir)
+        compiled = Executable(
+            lowered.compiled,
+            lowered.report,
+            program.weights,
+            engine=engine,
+            example_inputs=program.example_inputs,
+            rebuild_outputs=program.rebuild_outputs,
         )
         for case in (inputs, *also):
             _compare(compiled, function, program, case, magnitude)
