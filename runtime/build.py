@@ -2,10 +2,8 @@
 
 import hashlib
 import json
-import os
 import re
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import import_module, metadata
@@ -17,6 +15,7 @@ from .assembler import check_asms, without_packed_integers
 from .cache import cache_folder, write_entry
 from .cutedsl import ENTRY, toolchain
 from .cutedsl.objects import compile_object
+from .parallel import build_each
 from .report import ALIGNMENT, Kernel
 
 WARP_SIZE = 32
@@ -48,14 +47,12 @@ def check_architecture(arch: object) -> None:
 
 
 def build_all(kernels: Sequence[Kernel], arch: int) -> list[Binary]:
-    """Builds each distinct kernel once. Threads suffice, because LLVM and ptxas run without the GIL."""
+    """Builds each distinct kernel once."""
     folders = [_entry_folder(kernel, arch, ()) for kernel in kernels]
     binaries = {folder: binary for folder in set(folders) if (binary := _read_entry(folder))}
     missing = {folder: kernel for folder, kernel in zip(folders, kernels) if folder not in binaries}
     if missing:
-        import_module("triton")  # not from several threads at once
-        with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1)) as pool:
-            binaries.update(zip(missing, pool.map(lambda kernel: build(kernel, arch), missing.values())))
+        binaries.update(zip(missing, build_each(lambda kernel: build(kernel, arch), missing.values())))
     return [binaries[folder] for folder in folders]
 
 

@@ -3,12 +3,9 @@
 import hashlib
 import json
 import math
-import os
 import statistics
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
-from importlib import import_module
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -19,6 +16,7 @@ from .build import Binary, build, compiler_of
 from .cache import cache_folder, write_entry
 from .executable import architecture_of
 from .launch import launcher_for
+from .parallel import build_each
 from .report import Kernel
 
 _FLUSH_BYTES = 256 << 20  # several times any L2, and slow enough to write that the CPU stays ahead of the GPU
@@ -56,9 +54,7 @@ class GpuTimer:
         self.card = torch.cuda.get_device_name(device)
 
     def measure(self, trials: Sequence[Trial]) -> list[float]:
-        import_module("triton")  # not from several threads at once
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            binaries = list(pool.map(self._build, trials))
+        binaries = build_each(self._build, trials)
         with torch.cuda.device(self.device):
             return [self._time(trial, binary) if binary else math.inf for trial, binary in zip(trials, binaries)]
 
