@@ -40,7 +40,7 @@ _INSTRUCTIONS = 6800  # of whole warps, on each processor
 _LAUNCH = 2.5
 _QUEUED_SECTOR = 0.85e-3  # within one region; twice that on one address
 _QUEUED_BIN = 15e-3
-_BLOCK_SORT = dict(zip(CHUNKS, (9e-6, 13e-6, 28e-6)))  # for each key; thrice that in 64 bits
+_BLOCK_SORT: dict[int, float] = dict(zip(CHUNKS, (9e-6, 13e-6, 28e-6)))  # for each key; thrice that in 64 bits
 _RADIX_START, _RADIX_KEY, _RADIX_KEY_BYTE = 40, 8e-6, 10e-6
 _RADIX_LAUNCHES = 170  # the least that the host needs for a program that calls PyTorch's sort
 
