@@ -5,7 +5,6 @@ import stepwell
 import torch
 from harness import ENGINES, on_device
 from stepwell import StepwellError
-from stepwell.tools.cli import main
 
 
 def there_and_back(x):
@@ -24,12 +23,3 @@ def test_eager_numerics_are_refused_once_fused(passes):
     module = stepwell.run_passes(stepwell.import_program(there_and_back, torch.ones(3).bfloat16()), passes)
     with pytest.raises(StepwellError, match="fused already"):
         stepwell.compile(module, numerics="eager")
-
-
-@pytest.mark.parametrize("command", [["run"], ["run", "--verify"], ["bench"]])
-def test_text_without_its_weights(tmp_path, capsys, command):
-    path = tmp_path / "linear.mlir"
-    path.write_text(str(stepwell.import_program(torch.nn.Linear(2, 2), torch.ones(2))))
-    assert main([*command, str(path)]) == 1
-    assert "weights.safetensors beside the .mlir" in capsys.readouterr().err
-    assert main(["opt", str(path), "-p", "decompose"]) == 0

@@ -143,7 +143,8 @@ def test_more_rows_than_a_second_grid_axis_holds():
 
 def test_gradient_of_a_long_product():
     x = 1 + torch.randn(2, 8193, dtype=torch.float64) / 1000
-    gradient = make_fx(torch.func.grad(lambda x: x.cumprod(1).sum()))(x.to(DEVICE))
+    # Not torch.func.grad, whose trace has ten nodes for each element.
+    gradient = make_fx(lambda x: torch.autograd.grad(x.cumprod(1).sum(), x)[0])(x.to(DEVICE).clone().requires_grad_())
     compiled = stepwell.compile(gradient, (x.to(DEVICE),), engine=ENGINES[-1])
     assert "split" in {kernel.strategy for kernel in compiled.report.kernels}
     torch.testing.assert_close(compiled(x.to(DEVICE)), gradient(x.to(DEVICE)))

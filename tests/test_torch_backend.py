@@ -68,10 +68,10 @@ def test_one_compilation_trains_at_every_size(caplog):
     ]
 
 
-def test_a_convolutional_block_updates_its_statistics(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # it would round to TF32
+def test_a_convolutional_block_updates_its_statistics():
     model = nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.ReLU()).to(DEVICE)
-    check_training(model, (randn(2, 2, 6, 6),), (randn(2, 2, 6, 6),), tolerance=1e-3)
+    with torch.backends.cudnn.flags(enabled=False):  # it would round to TF32
+        check_training(model, (randn(2, 2, 6, 6),), (randn(2, 2, 6, 6),), tolerance=1e-3)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
