@@ -2,21 +2,56 @@
 
 import os
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from . import torch_api
-from .dialects.asm_signature import Signature, dtypes_named, read_signature
+from .dialects.asm_signature import ASM_CALLEE, Signature, dtypes_named, read_signature
 from .ir.errors import StepwellError
 
 _SCHEMA = "(Tensor[] inputs, str asm_str, str constraints, str[] dtypes, int pack) -> Tensor[]"  # .pt2 has no dtype[]
 _RUNTIME = os.path.join(os.path.dirname(__file__), "runtime", "")
 _USUAL_LENGTH = 2**24  # of the tensors that eager kernels are scheduled for
+_NO_GRADIENT = "inline_asm_elementwise has no gradient; detach its inputs, or use a torch.autograd.Function"
+
+
+def call(inputs: Sequence[Tensor], asm_str: str, constraints: str, dtypes: list[torch.dtype], pack: int) -> Any:
+    """Refuses the derivatives that an operator cannot refuse by itself: PyTorch would take its tangents for zero."""
+    settings = (asm_str, constraints, [str(dtype).removeprefix("torch.") for dtype in dtypes], pack)
+    if not torch.compiler.is_compiling() and torch_api.is_under_torch_func():
+        return _UnderTorchFunc.apply(lambda *tensors: _operator(list(tensors), *settings), *inputs)
+    has_floats = any(dtype.is_floating_point for dtype in dtypes)
+    if has_floats and any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in inputs):
+        raise StepwellError(_NO_GRADIENT)
+    return torch.ops.stepwell.inline_asm_elementwise.default(list(inputs), *settings)
+
+
+class _UnderTorchFunc(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(run: Callable[..., list[Tensor]], *inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(run(*inputs))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.gives_floats = [result.is_floating_point() for result in output]
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Any) -> Any:
+        raise StepwellError(_NO_GRADIENT)
+
+    @staticmethod
+    def jvp(ctx: Any, *grad_inputs: Any) -> Any:
+        if any(ctx.gives_floats):
+            raise StepwellError(_NO_GRADIENT)
+        return (None,) * len(ctx.gives_floats)
 
 
 @torch.library.custom_op("stepwell::inline_asm_elementwise", mutates_args=(), schema=_SCHEMA)
@@ -56,7 +91,7 @@ def _batch(_: Any, dims: Sequence[Any], inputs: list[Tensor], *settings: Any) ->
 # An op of its own, so that `torch.compile` can trace a backward pass that is never run.
 @torch.library.custom_op("stepwell::inline_asm_gradient", mutates_args=())
 def _gradient(incoming: list[Tensor], of: Tensor) -> Tensor:
-    raise StepwellError("inline_asm_elementwise has no gradient; detach its inputs, or use a torch.autograd.Function")
+    raise StepwellError(_NO_GRADIENT)
 
 
 def _backward(context: Any, incoming: list[Tensor | None]) -> tuple[Any, ...]:
@@ -114,7 +149,7 @@ def _kernel(signature: Signature) -> Any:
     text = f"""
     host.symbol(s0, low=1, hint={_USUAL_LENGTH})
     func.func @main({arguments}) -> ({types}) {{
-      {results} = aten.call @stepwell.inline_asm_elementwise.default([{", ".join(names)}], {settings}) : {types}
+      {results} = aten.call @{ASM_CALLEE}([{", ".join(names)}], {settings}) : {types}
       func.return {results} : {types}
     }}"""
     compiled = compile(parse_module(text, "inline_asm_elementwise"), backend="triton", strict=True)

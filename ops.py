@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from . import asm_operator, torch_api  # noqa: F401 (the first registers its operator)
+from . import asm_operator, torch_api
 from .ir.errors import StepwellError
 from .runtime.calls import scan_slices
 
@@ -34,15 +34,15 @@ def inline_asm_elementwise(
     """
     dtypes = list(dtype) if isinstance(dtype, tuple | list) else [dtype]
     if not inputs or not all(isinstance(x, Tensor) and x.layout is torch.strided for x in inputs):
-        raise StepwellError("inline_asm_elementwise: the inputs must be one or more dense tensors")
+        advice = "write a number into the asm, or pass it as a 0-d tensor"
+        raise StepwellError(f"inline_asm_elementwise: the inputs must be one or more dense tensors; {advice}")
     if not isinstance(asm_str, str) or not isinstance(constraints, str) or type(pack) is not int or abs(pack) >= 2**63:
         raise StepwellError("inline_asm_elementwise: asm_str and constraints must be strings, and pack a small int")
     if not dtypes or not all(isinstance(item, torch.dtype) for item in dtypes):
         raise StepwellError("inline_asm_elementwise: dtype must be a torch.dtype, or a tuple of them")
     if not is_pure:
         raise StepwellError("inline_asm_elementwise: is_pure=False is not supported; the asm may have no side effects")
-    names = [str(item).removeprefix("torch.") for item in dtypes]
-    results = torch.ops.stepwell.inline_asm_elementwise.default(list(inputs), asm_str, constraints, names, pack)
+    results = asm_operator.call(inputs, asm_str, constraints, dtypes, pack)
     return tuple(results) if isinstance(dtype, tuple | list) else results[0]
 
 

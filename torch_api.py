@@ -21,6 +21,7 @@ tree_leaves = pytree.tree_leaves
 tree_flatten = pytree.tree_flatten
 tree_unflatten = pytree.tree_unflatten
 tree_map_only = pytree.tree_map_only
+is_under_torch_func = torch._C._are_functorch_transforms_active
 
 
 def schema_of(op: Any) -> Any:

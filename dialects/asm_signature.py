@@ -10,6 +10,7 @@ from ..ir.dtypes import BY_TORCH_NAME, DType, signed_int
 from ..ir.errors import StepwellError
 from .asm_text import renumber, statements_of, substitute
 
+ASM_CALLEE = "stepwell.inline_asm_elementwise.default"  # saved programs hold this name
 REGISTER_BITS = {"b": 1, "h": 16, "r": 32, "f": 32, "l": 64, "d": 64}
 _LETTERS_FOR_BITS = {16: "'h'", 32: "'r' or 'f'", 64: "'l' or 'd'"}
 _CONSTRAINT = re.compile(r"(?P<output>=&?)?(?P<letter>[bchrfld])|(?P<tied>[0-9]{1,4})|(?P<clobber>~\{\w+\})")
@@ -74,11 +75,12 @@ class Signature:
 
     @property
     def emitted_asm(self) -> str:
-        """Moves stand for ties. A kernel holds many copies, so each needs a scope for its own registers and labels."""
+        """Moves stand for ties. A kernel holds many copies, so each needs a scope for the names that it declares."""
         tied = [register for register in self.registers if register.tied_to is not None]
         moves = "".join(f"mov{register.type} ${register.tied_to}, ${register.number};\n" for register in tied)
         asm = moves + renumber(self.asm, {register.number: register.tied_to or 0 for register in tied})
-        return f"{{\n{asm}\n}}" if ".reg" in asm or ":" in asm else asm
+        declares = ":" in asm or any(statement.opcode.startswith(".") for statement in statements_of(asm))
+        return f"{{\n{asm}\n}}" if declares else asm
 
     @property
     def standalone_ptx(self) -> str:
@@ -107,8 +109,10 @@ def read_signature(
         raise StepwellError(f"pack must be from 1 to {_LARGEST_PACK}, not {pack}")
     if not inputs or not outputs:
         raise StepwellError("an asm needs at least one input and one output")
-    if not asm.strip() or not asm.isascii() or "\0" in asm:
-        raise StepwellError("the asm must be PTX in ASCII text, and not empty")
+    if not asm.strip():
+        raise StepwellError("the asm must be PTX, and not empty")
+    if foreign := re.search(r"[^\x01-\x7f]", asm):
+        raise StepwellError(f"the asm must be ASCII text, even in comments, but holds {foreign[0]!r}")
     registers = _read_constraints(constraints)
     signature = Signature(
         asm,
@@ -197,12 +201,15 @@ def _check_references(asm: str, registers: list[Register]) -> None:
         return f"#{number}"
 
     written: set[int | None] = {register.tied_to for register in registers}
+    named: set[int] = set()
     for statement in statements_of(substitute(asm, mark)):
+        named.update(map(int, re.findall(r"#([0-9]{1,9})", statement.text)))
         written.update(map(int, re.findall(r"#([0-9]{1,9})", statement.target)))
         if clash := _COMPILERS_REGISTER.search(statement.operands):
             raise StepwellError(f"names like {clash[0]} belong to the kernel around the asm; choose one without '%'")
     for register in registers:
         if register.is_output and register.number not in written:
-            raise StepwellError(f"the asm never writes its output ${register.number}; operands are $0, $1, ...")
+            advice = "is a ';' or ',' missing beside it?" if register.number in named else "operands are $0, $1, ..."
+            raise StepwellError(f"the asm never writes its output ${register.number}; {advice}")
         if not register.is_output and register.tied_to is None and register.number in written:
             raise StepwellError(f"the asm writes its input ${register.number}; move that to a .reg of its own first")

@@ -21,6 +21,7 @@ from stepwell.lowering.pipeline import DEFAULT_PIPELINE
 from stepwell.lowering.triton.inline_asm import without_short_packs
 from stepwell.runtime.interpreter import interpret
 from stepwell.tools.cli import main
+from torch.autograd import forward_ad
 
 FP8 = torch.float8_e4m3fn
 HAS_CUTEDSL = find_spec("cutlass") is not None
@@ -171,6 +172,17 @@ def test_llvms_syntax(name):
     means(function, lambda x: x + 2, x)
     text = str(stepwell.run_passes(stepwell.import_program(function, (x,)), "decompose"))
     assert str(parse_module(text, "dump")) == text
+
+
+@pytest.mark.parametrize("backend", ["triton", *["cutedsl"] * HAS_CUTEDSL])
+def test_each_copy_declares_its_own_variables(backend):
+    parked = asm(".local .b32 spot[1]; st.local.b32 [spot], $1; ld.local.b32 $0, [spot];", "=r,r", torch.int32)
+    x = torch.arange(4096, dtype=torch.int32, device=DEVICE)
+    compiled = stepwell.compile(lambda x: parked(parked(x) + 1), (x,), backend=backend)
+    compiled.build(90)
+    assert len(compiled.report.kernels) == 1
+    if ON_GPU:
+        assert_same(compiled(x), x + 1)
 
 
 def test_what_only_a_gpu_can_run():
@@ -343,6 +355,36 @@ def test_asking_for_the_gradient_is_an_error(is_compiled):
         result.sum().backward()
 
 
+def with_a_dual(function, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(function(forward_ad.make_dual(x, torch.ones_like(x)))).tangent
+
+
+def with_jvp(function, x):
+    return torch.func.jvp(function, (x,), (torch.ones_like(x),))[1]
+
+
+DERIVATIVES = {
+    "dual": with_a_dual,
+    "jvp": with_jvp,
+    "jvp of vmap": lambda function, x: with_jvp(torch.vmap(function), x),
+    "jacfwd": lambda function, x: torch.func.jacfwd(function)(x).diagonal(),
+    "grad": lambda function, x: torch.func.grad(lambda x: function(x).sum())(x),
+    "vmap of grad": lambda function, x: torch.vmap(torch.func.grad(function))(x),
+    "compiled jvp": lambda function, x: torch.compile(with_jvp, backend="aot_eager")(function, x),
+}
+
+
+@pytest.mark.parametrize("name", DERIVATIVES)
+def test_no_derivative_is_taken_for_zero(name):
+    derivative, x = DERIVATIVES[name], torch.tensor([1.0, 2.0], device=DEVICE)
+    with pytest.raises(StepwellError, match="has no gradient"):
+        derivative(lambda x: add(x, x) + x, x)
+    assert derivative(lambda x: add(x.detach(), x.detach()) * x, x).tolist() == [2, 4]
+    whole = asm("cvt.rzi.s32.f32 $0, $1;", "=r,f", torch.int32)
+    assert derivative(lambda x: whole(x) * x, x).tolist() == [1, 2]
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -360,6 +402,8 @@ def test_asking_for_the_gradient_is_an_error(is_compiled):
         ({"asm_str": "neg.f32 $1, $1; mov.f32 $0, $1;"}, r"writes its input \$1"),
         ({"asm_str": ".reg .f32 %r<4>; mov.f32 $0, $1;"}, "belong to the kernel"),
         ({"asm_str": " "}, "not empty"),
+        ({"asm_str": "mov.f32 $0, $1; // x → y"}, "holds '→'"),
+        ({"asm_str": ".reg .f32 t; neg.f32 t, $1\n mov.f32 $0, t;"}, "';' or ',' missing"),
         ({"dtype": torch.complex64}, "no register holds a complex64"),
     ],
 )

@@ -109,6 +109,8 @@ def run(text, *values):
         ("mov.s32 $0, -7 % 4;", (0,), 1),
         ("mov.s32 $0, (1 << 63) >> 62;", (0,), 0xFFFFFFFE),
         ("shr.u32 $0, $1, 40;", (-1,), 0),
+        ("bfi.b32 $0, $1, $0, 0, 16; bfi.b32 $0, $1, $0, 16, 16;", (0x1234,), 0x12341234),
+        (".reg .pred p; setp.lt.s32 p, $1, 0; @p mov.b32 $0, 1; @!p mov.b32 $0, 2;", (5,), 2),
         ("add.rp.f32 $0, $1, 0f33000000;", (0x3F800000,), 0x3F800001),
         ("fma.rn.f32 $0, $1, $1, -1.0;", (0x3F800001,), 0x34800000),
         ("mul.ftz.f32 $0, $1, 0.5;", (0x00800000,), 0),
@@ -135,11 +137,27 @@ def test_worked_examples(text, values, expected):
         ("add.f32 $0, $1, 1;", "no .f32 operand"),
         ("mov.b32 $0, $1", "does not end with ';'"),
         ("{ mov.b32 $0, $1;", "never closed"),
+        (".reg .v2 .b16 v; mov.b32 $0, $1;", "this kind of declaration"),
         (".reg .b32 t, t; mov.b32 $0, $1;", "declared twice"),
         (f"mov.b32 $0, {'-' * 5000}1;", "neither a declared register nor a number"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_what_it_cannot_run_is_named(text, message):
     with pytest.raises(stepwell.StepwellError, match=message):
+        run(text, 1)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "add.s32 $0, $0, $1;",
+        ".reg .b32 t; add.s32 $0, t, $1;",
+        ".reg .pred p; setp.lt.s32 p, $1, 0; @p mov.b32 $0, 1;",
+        ".reg .pred p; selp.b32 $0, 1, 2, p;",
+        "bfi.b32 $0, $1, $0, 0, 16;",
+    ],
+)
+def test_a_result_that_depends_on_an_unwritten_register_is_an_error(text):
+    with pytest.raises(stepwell.StepwellError, match="not written"):
         run(text, 1)

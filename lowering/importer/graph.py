@@ -12,6 +12,7 @@ from xdsl.rewriter import Rewriter
 
 from ... import torch_api
 from ...dialects import host, prim
+from ...dialects.asm_signature import ASM_CALLEE
 from ...dialects.aten import AtenCallOp
 from ...ir.builder import Builder
 from ...ir.errors import StepwellError
@@ -165,7 +166,7 @@ class GraphImporter:
             return [None, *self._emit(node, args[1].value, args[2:], kwargs, results)]
         if callee == "higher_order.inline_asm_elementwise":  # ours means the same, and also runs on a CPU
             settings = [kwargs["asm_str"], kwargs["constraints"], [kwargs["dtype"].torch_name], kwargs.get("pack", 1)]
-            return self._emit(node, "stepwell.inline_asm_elementwise.default", [args, *settings], {}, example)
+            return self._emit(node, ASM_CALLEE, [args, *settings], {}, example)
         if callee == "higher_order.flat_apply":
             callee, args = _unwrap_indexing(args)
         if callee == "higher_order.wrap_with_autocast" and args[0] == self.device:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ... import torch_api
+from ...dialects.asm_signature import ASM_CALLEE
 from ...ir.errors import StepwellError
 from ...ir.literals import map_leaves
 from .. import calls
@@ -22,7 +23,7 @@ from .. import calls
 _NARROW_OPS = frozenset(
     ("floor", "ceil", "trunc", "round", "floor_divide", "eq", "ne", "lt", "le", "gt", "ge", "nextafter", "frexp")
 )
-_ON_BITS = ("aten.view.dtype", "aten.view_copy.dtype", "stepwell.inline_asm_elementwise.default")
+_ON_BITS = ("aten.view.dtype", "aten.view_copy.dtype", ASM_CALLEE)
 # These only pass tensors to their regions and back, so shadows follow them there.
 _CONTROL_FLOW = frozenset(("cond", "while_loop", "wrap_with_autocast", "wrap_with_set_grad_enabled"))
 

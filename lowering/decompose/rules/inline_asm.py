@@ -6,7 +6,7 @@ from dataclasses import replace
 from xdsl.ir import SSAValue
 
 from ....dialects import prim
-from ....dialects.asm_signature import Operand, Signature, bits_of, dtypes_named, read_signature
+from ....dialects.asm_signature import ASM_CALLEE, Operand, Signature, bits_of, dtypes_named, read_signature
 from ....dialects.inline_asm import inline_asm
 from ....ir.dtypes import DType, signed_int
 from ....ir.errors import StepwellError
@@ -17,17 +17,15 @@ from ..opaque_views import OpaqueView
 from ..registry import Call, rule, view_rule
 from ..tensors import Graph, Tensor, Unsupported
 
-_CALLEE = "stepwell.inline_asm_elementwise.default"
 
-
-@rule(_CALLEE, pointwise=True)
+@rule(ASM_CALLEE, pointwise=True)
 def _inline_asm(
     call: Call, inputs: Sequence[Tensor], asm: str, constraints: str, dtypes: list[str], pack: int
 ) -> list[Tensor]:
     return _run(call, _signature(call, [x.dtype for x in inputs], asm, constraints, dtypes, pack), inputs)
 
 
-@view_rule(_CALLEE)
+@view_rule(ASM_CALLEE)
 def _inline_asm_on_bits(
     call: Call, inputs: Sequence[Alias], asm: str, constraints: str, dtypes: list[str], pack: int
 ) -> list[Alias] | None:

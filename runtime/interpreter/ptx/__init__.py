@@ -12,11 +12,13 @@ from torch import Tensor
 
 from ....dialects.asm_signature import Operand, Signature
 from ....ir.dtypes import DType, signed_int
+from ....ir.errors import StepwellError
 from ..memory import poison, torch_dtype
-from .operands import State
+from .operands import Register, State
 from .program import Program
 from .table import Type
 
+_FILLER = 0x5B5B5B5B5B5B5B5B
 _program = lru_cache(maxsize=256)(Program)
 
 
@@ -26,21 +28,34 @@ def evaluate(signature: Signature, inputs: Sequence[Tensor]) -> list[Tensor]:
     shape = torch.broadcast_shapes(*(tensor.shape for tensor in inputs))
     count = math.prod(shape)
     runs = -(-count // pack)
-    state: State = {}
+    given: dict[Register, Tensor] = {}
     for operand, tensor in zip(signature.inputs, inputs):
         elements = _to_bits(operand, tensor.detach().cpu()).expand(shape).flatten()
         padded = torch.cat([elements, poison([runs * pack - count], torch.int64)])
         shifts = _shifts(operand, pack)
         fields = Type(f"b{operand.carrier.bits}").wrap(padded).view(runs, len(operand.registers), len(shifts))
         for register, values in zip(operand.registers, (fields << shifts).sum(2).unbind(1)):
-            state[program.operands[register.number]] = values
-    program.run(state)
-    outputs = []
-    for operand in signature.outputs:
-        registers = [program.operands[register.number].read(state).expand(runs) for register in operand.registers]
-        elements = (torch.stack(registers, 1)[:, :, None] >> _shifts(operand, pack)).flatten()[:count]
-        outputs.append(_from_bits(operand, elements.view(shape)).to(device))
-    return outputs
+            given[program.operands[register.number]] = values
+
+    def run(state: State) -> list[Tensor]:
+        program.run(state)
+        outputs = []
+        for operand in signature.outputs:
+            registers = [state[program.operands[register.number]].expand(runs) for register in operand.registers]
+            elements = (torch.stack(registers, 1)[:, :, None] >> _shifts(operand, pack)).flatten()[:count]
+            outputs.append(_from_bits(operand, elements))
+        return outputs
+
+    outputs = run(state := State(given, _FILLER))
+    # Reading a register early is harmless if none of its bits last, as when `bfi` fills it field by field.
+    if state.has_read_filler:
+        for position, (first, second) in enumerate(zip(outputs, run(State(given, ~_FILLER)))):
+            if count and not torch.equal(first.view(torch.uint8), second.view(torch.uint8)):
+                raise StepwellError(
+                    f"result {position} of the asm depends on a register that was not written; "
+                    "to start $0 from an input, give that input the constraint '0'"
+                )
+    return [output.view(shape).to(device) for output in outputs]
 
 
 def _shifts(operand: Operand, pack: int) -> Tensor:

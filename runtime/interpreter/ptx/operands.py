@@ -14,7 +14,6 @@ from ....ir.dtypes import DType
 from ....ir.errors import StepwellError
 from .table import Type
 
-_UNWRITTEN = 0x5B5B5B5B5B5B5B5B  # what a register holds at first, so that relying on it shows
 _FLOAT_BITS = re.compile(r"(?P<minus>-?)0(?:[fF](?P<single>[0-9a-fA-F]{8})|[dD](?P<double>[0-9a-fA-F]{16}))")
 _DECIMAL = re.compile(r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?")
 _MAY_BE_UNSIGNED = re.compile(r"[U~%&|^]|[0-9a-fA-F]{16}")
@@ -30,13 +29,23 @@ class Register:
     bits: int
 
     def read(self, state: "State") -> Tensor:
-        return state[self] if self in state else torch.tensor([_UNWRITTEN])
+        return state[self]
 
     def write(self, state: "State", value: Tensor, where: Tensor | None) -> None:
         state[self] = value if where is None else torch.where(where, value, self.read(state))
 
 
-State = dict[Register, Tensor]  # one int64 for each run of the asm. Bits beyond a register's width mean nothing.
+class State(dict[Register, Tensor]):
+    """One int64 for each register and run of the asm. Bits beyond a register's width mean nothing."""
+
+    def __init__(self, inputs: dict[Register, Tensor], filler: int) -> None:
+        super().__init__(inputs)
+        self.filler = filler  # what a register holds until it is written
+        self.has_read_filler = False
+
+    def __missing__(self, register: Register) -> Tensor:
+        self.has_read_filler = True
+        return torch.tensor([self.filler])
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,8 @@ class Program:
             for name in declaration[2].split(","):
                 self._declare(name, Type(declaration[1]))
         elif (form := FORMS.get(key_of(opcode))) is None:
-            raise StepwellError(f"it does not know '{opcode}'; if that is PTX, run the program on a GPU")
+            unknown = "this kind of declaration" if opcode == ".reg" else f"'{opcode}'"
+            raise StepwellError(f"it does not know {unknown}; if `build(arch)` accepts that, run the program on a GPU")
         else:
             self._steps.append(self._step(form, guard, [operand.strip() for operand in _COMMA.split(operands)]))
 
