@@ -106,6 +106,7 @@ class Alias:
 
     def view(self, shape: Shape, index: Index | list[Size], strides: Shape | None = None) -> "Alias":
         """The window whose element at `d0`, `d1`, ... is this one's at `index`. A non-linear one needs `strides`."""
+        self.graph.require_within(shape, index, self.shape)
         ranges = self.graph.ranges.over(shape)
         start = 0
         if strides is None:

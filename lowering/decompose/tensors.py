@@ -7,14 +7,15 @@ of two dtypes do not mix, and 16-bit floats must be widened before any arithmeti
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import sympy
 from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects import host, prim, scalar
 from ...ir.builder import Builder
 from ...ir.dtypes import DType, Number
 from ...ir.layout import Order, flatten, unflatten
-from ...ir.ranges import Ranges
-from ...ir.symbolic import Condition, Shape, Size, dims, gathered, is_symbolic, product
+from ...ir.ranges import Ranges, linear_terms
+from ...ir.symbolic import Condition, Shape, Size, compare, dims, gathered, is_symbolic, plain, product
 from ...ir.types import dtype_of, scalar_type, shape_of, tensor_type
 
 
@@ -54,6 +55,31 @@ class Graph:
     def guard(self, condition: Condition, message: str) -> None:
         if condition is not True:
             self.builder.add(host.GuardOp.make(condition=condition, message=message))
+
+    def require_le(self, left: Size, right: Size, message: str) -> None:
+        """Repeats a check of eager's that tracing may have skipped, since it takes dynamic sizes to be at least 2."""
+        if not self.ranges.proves_le(left, right):
+            self.guard(compare("le", left, right), message)
+
+    def require_within(self, shape: Shape, index: Sequence[Size], extents: Shape) -> None:
+        """Keeps an index over `shape` inside a tensor at every size, wherever it is a sum of steps along dimensions."""
+        lasts = {position: size - 1 for position, size in zip(dims(len(shape)), shape)}
+        for expression, extent in zip(index, extents):
+            if lasts.get(expression) == extent - 1 or not any(map(is_symbolic, (*shape, extent))):
+                continue
+            steps = linear_terms(expression)
+            start = steps.pop(1, 0)
+            if not steps or not all(position in lasts and isinstance(step, int) for position, step in steps.items()):
+                continue
+            first = start + sum(min(step, 0) * lasts[position] for position, step in steps.items())
+            last = start + sum(max(step, 0) * lasts[position] for position, step in steps.items())
+            ranges = self.ranges.over(shape)
+            if not ranges.proves_within(expression, extent) and not (
+                ranges.proves_le(0, first) and ranges.proves_le(last + 1, extent)
+            ):
+                fits = sympy.And(compare("ge", first, 0), compare("lt", last, extent))
+                is_empty = (compare("eq", size, 0) for size in shape if not self.ranges.proves_le(1, size))
+                self.guard(plain(sympy.Or(fits, *is_empty)), "a tensor is too small for this op")
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[["Tensor", Any], "Tensor"]:
@@ -133,6 +159,7 @@ class Tensor:
             return self.graph.full(shape, 0, self.dtype)
         ranges = self.graph.ranges.over(shape)
         index = ranges.simplify_all(index)
+        self.graph.require_within(shape, index, self.shape)
         if shape == self.shape and index == ranges.simplify_all(dims(self.rank)):
             return self
         return self.graph.add(prim.ViewOp.make([self.value], [tensor_type(shape, self.dtype)], index=list(index)))
@@ -175,6 +202,7 @@ class Tensor:
             raise Unsupported("it indexes an empty tensor")
         wide = [(item if item.dtype is DType.i64 else item.to(DType.i32)).expand(shape).value for item in indices]
         positions = list(index(*gathered(len(indices))))
+        self.graph.require_within(tuple(shape), positions, self.shape)
         return self.graph.add(
             prim.GatherOp.make([self.value, *wide], [tensor_type(shape, self.dtype)], index=positions)
         )
@@ -187,6 +215,7 @@ class Tensor:
             return self
         if 0 in self.shape:
             raise Unsupported("it indexes an empty tensor")
+        self.graph.require_within(source.shape, index, self.shape)
         wide = [item if item.dtype is DType.i64 else item.to(DType.i32) for item in indices]
         others = [source.like(True, DType.i1) if mask is None else mask, *wide]
         operands = [self.value, source.value, *(item.expand(source.shape).value for item in others)]

@@ -112,7 +112,11 @@ def _source_position(mode: str, at: Size, size: Size, before: Size, after: Size)
 def _pad(call: Call, x: Tensor, amounts: Sequence[Size], mode: str, value: Any = None) -> Tensor:
     if mode == "constant":
         return _constant_pad(call, x, amounts, value)
-    axes = zip(dims(x.rank), x.shape, _padding_by_dimension(x, amounts))
+    axes = list(zip(dims(x.rank), x.shape, _padding_by_dimension(x, amounts)))
+    for _, size, pair in axes:
+        if pair != (0, 0):
+            least = {"reflect": maximum(*pair) + 1, "circular": maximum(*pair)}.get(mode, 1)
+            x.graph.require_le(maximum(least, 1), size, f"a dimension is too short for its {mode} padding")
     return x.view(
         call.shape, [at if pair == (0, 0) else _source_position(mode, at, size, *pair) for at, size, pair in axes]
     )

@@ -26,7 +26,10 @@ def norm(x: Tensor, order: float, axes: Sequence[int]) -> Tensor:
 
 @rule("linalg_vector_norm", "norm")
 def _vector_norm(call: Call, x: Tensor, order: Any = None, axes: Axes = None, keepdim: bool = False) -> Tensor:
-    return norm(x.to(call.dtype).widen(), 2 if order is None else order, axes_of(x, axes)).reshape(call.shape)
+    order, axes = 2 if order is None else order, axes_of(x, axes)
+    if order < 0 or order == math.inf:
+        x.graph.require_le(1, count_of(x, axes), f"an empty dimension has no {order} norm")
+    return norm(x.to(call.dtype).widen(), order, axes).reshape(call.shape)
 
 
 @rule("frobenius_norm")

@@ -32,6 +32,8 @@ class Windows:
         self.x, self.axes, self.output = x, axes, tuple(output)
         self.shape = (*output, *(axis.taps for axis in axes))
         self.batch = x.rank - len(axes)
+        for size in x.shape[self.batch :]:
+            x.graph.require_le(1, size, "an empty dimension has no windows")
         index = dims(len(self.shape))
         self.places = index[self.batch : x.rank]
         taps = zip(axes, self.places, index[x.rank :])

@@ -109,18 +109,25 @@ def first_extreme(x: Tensor, axes: Sequence[int], name: str) -> list[Tensor]:
     return reduce([x.widen(), positions], axes, combine, identity)
 
 
+def _filled_axes(x: Tensor, axes: Axes) -> list[int]:
+    chosen = axes_of(x, axes)
+    for dim in chosen:
+        x.graph.require_le(1, x.shape[dim], "an empty dimension has no maximum or minimum")
+    return chosen
+
+
 def _register_extremes(name: str, logical: str) -> None:
     @rule(f"a{name}", f"{name}.default")
     def value(call: Call, x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
-        return extreme(x, axes_of(x, axes), name).reshape(call.shape)
+        return extreme(x, _filled_axes(x, axes), name).reshape(call.shape)
 
     @rule(f"{name}.dim")
     def value_and_position(call: Call, x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
-        return [result.reshape(call.shape) for result in first_extreme(x, axes_of(x, dim), name)]
+        return [result.reshape(call.shape) for result in first_extreme(x, _filled_axes(x, dim), name)]
 
     @rule(f"arg{name}")
     def position(call: Call, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
-        return first_extreme(x, axes_of(x, dim), name)[1].reshape(call.shape)
+        return first_extreme(x, _filled_axes(x, dim), name)[1].reshape(call.shape)
 
     @rule(logical)
     def truth(call: Call, x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
@@ -133,7 +140,8 @@ _register_extremes("min", "all")
 
 @rule("aminmax")
 def _aminmax(call: Call, x: Tensor, *, dim: int | None = None, keepdim: bool = False) -> list[Tensor]:
-    return [extreme(x, axes_of(x, dim), name).reshape(call.shape) for name in ("min", "max")]
+    axes = _filled_axes(x, dim)
+    return [extreme(x, axes, name).reshape(call.shape) for name in ("min", "max")]
 
 
 def _merge_moments(left: Sequence[Tensor], right: Sequence[Tensor]) -> list[Tensor]:

@@ -99,6 +99,7 @@ def _resample(call: Call, x: Tensor, resize: Resize, factors: Sequence[Any]) -> 
     if len(factors) == 1 and not isinstance(factors[0], float):
         factors = factors[0] or [None] * (x.rank - 2)
     for dim in reversed(range(2, x.rank)):
+        x.graph.require_le(1, x.shape[dim], "an empty dimension cannot be interpolated")
         x = resize(x, dim, call.shape[dim], factors[dim - 2])
     return x
 
