@@ -134,7 +134,16 @@ def compile(
         strict: Whether an op that has no lowering is an error, rather than left to eager PyTorch.
         scatter: The strategy for scatters whose writes may meet. "auto" estimates which is fastest.
     """
-    options = Options(backend, engine, pipeline, autotune, deterministic, numerics, strict, scatter)
+    options = Options(
+        backend=backend,
+        engine=engine,
+        pipeline=pipeline,
+        autotune=autotune,
+        deterministic=deterministic,
+        numerics=numerics,
+        strict=strict,
+        scatter=scatter,
+    )
     start = time.perf_counter()
     imported = read_program(program, example_inputs, dynamic_shapes)
     import_seconds = time.perf_counter() - start

@@ -92,7 +92,10 @@ def parse_module(text: str, name: str = "<text>", locate: bool = False) -> built
         parser = _TrackingParser(text, name)
         module = parser.parse_module()
     except ParseError as error:
-        raise StepwellError(error.msg, parser.describe(error.span.start) if parser else name) from None
+        is_cut = not text[error.span.start :].strip()
+        raise StepwellError(
+            "the text ends too early" if is_cut else error.msg, parser.describe(error.span.start) if parser else name
+        ) from None
     except (DiagnosticException, ValueError) as error:
         raise StepwellError(str(error).partition("\n")[0], parser.describe(parser.pos) if parser else name) from None
     except RecursionError:

@@ -167,6 +167,8 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
 
     if not (folder / "manifest.json").is_file():
         reason = "this is not a Stepwell artifact: it has no manifest.json"
+        if dumped := sorted(folder.glob("*.mlir")):
+            reason += f"; to run a dump, name one of its files, such as {dumped[0].name}"
         raise StepwellError(reason if folder.exists() else "there is no such folder", str(folder))
     try:
         manifest = json.loads((folder / "manifest.json").read_bytes())

@@ -72,6 +72,8 @@ def _load_host(source: str) -> Any:
 
 
 class Executable:
+    """What `compile` and `load` give. Only calling it, `report`, `check`, `build` and `save` are public."""
+
     def __init__(
         self,
         compiled: Compiled,
@@ -161,7 +163,7 @@ class Executable:
             raise error
         if not self._has_warned:
             self._has_warned = True
-            warnings.warn(f"{error}; such calls run in eager PyTorch instead", stacklevel=4)
+            warnings.warn(f"{error}; such calls run the traced ops in eager PyTorch instead", stacklevel=4)
         detached = [value.detach() if isinstance(value, torch.Tensor) else value for value in arguments]
         return self.compiled.aten.run(detached, device)
 

@@ -27,7 +27,9 @@ def unpack_arguments(
 ) -> Sequence[Any]:
     if len(args) != count:
         also = f", and {', '.join(names)} by name" if names else ""
-        raise StepwellError(f"expected {count} positional input{'' if count == 1 else 's'}{also}; got {len(args)}")
+        advice = "; pass each input by position or by name, as its example was" if kwargs or names else ""
+        expected = f"{count} positional input{'' if count == 1 else 's'}{also}"
+        raise StepwellError(f"expected {expected}; got {len(args)}{advice}")
     if not kwargs and not names:
         return args
     if kwargs.keys() != set(names):

@@ -2,6 +2,7 @@
 
 import inspect
 import traceback
+from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -13,10 +14,16 @@ from ... import torch_api
 from ...ir.errors import StepwellError
 from .arguments import callee_name
 from .locations import innermost
-from .mistyped import is_mistyped, right_types
+from .mistyped import is_mistyped
 from .program import Inputs
-from .quiet import quietly, summary
+from .quiet import summary
 from .trace import Trace, trace_of_export, trace_of_graph
+from .tracing import export_faithfully
+
+_ADVICE = {  # by a phrase in PyTorch's error
+    "guard on data-dependent": "to branch on a tensor's value use torch.cond, and to assume something torch._check",
+    "missing nn_module_stack": "if the program assigns an input to a buffer, assign its clone",
+}
 
 
 def capture(program: Any, inputs: Inputs | None, dynamic_shapes: Any) -> Trace:
@@ -72,13 +79,16 @@ def _export(program: Any, inputs: Inputs, dynamic_shapes: Any) -> ExportedProgra
         dynamic_shapes = (tuple(dynamic_shapes),)  # all of them go to *args
     args, kwargs = _without_repeats(inputs)
     try:
-        with quietly(), torch.no_grad(), right_types():
-            return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+        export = partial(torch.export.export, module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+        return export_faithfully(module, export)
     except StepwellError:
         raise
     except Exception as error:  # tracing runs the user's code, which may raise anything
         frame = innermost([(frame.filename, frame.lineno or 0) for frame in traceback.extract_tb(error.__traceback__)])
-        raise StepwellError(f"torch.export failed: {summary(error)}", frame and f"{frame[0]}:{frame[1]}") from error
+        advice = next((f"; {text}" for symptom, text in _ADVICE.items() if symptom in str(error)), "")
+        raise StepwellError(
+            f"torch.export failed: {summary(error)}{advice}", frame and f"{frame[0]}:{frame[1]}"
+        ) from error
 
 
 def _without_repeats(inputs: Inputs) -> Inputs:

@@ -8,12 +8,13 @@ from contextlib import contextmanager, redirect_stderr
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
+def quietly() -> Iterator[list[warnings.WarningMessage]]:
+    """Gives the warnings that it holds back."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
-            yield
+        with warnings.catch_warnings(record=True, action="default") as caught, redirect_stderr(io.StringIO()):
+            yield caught
     finally:
         logging.disable(level)
 

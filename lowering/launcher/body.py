@@ -91,7 +91,8 @@ class BodyEmitter:
             case func.ReturnOp():
                 code.add(f"return [{', '.join(operands)}]")
             case _:
-                raise StepwellError(f"the pipeline left {op.name} where only host ops and calls can run", source_of(op))
+                reason = f"the pipeline left {op.name} where only host ops and calls can run"
+                raise StepwellError(f"{reason}; are its passes in the default pipeline's order?", source_of(op))
 
     def _allocation(self, op: host.AllocOp) -> str:
         code, type_ = self.code, type_of(op.result)
