@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar, Literal
 
-from xdsl.ir import Dialect
+from xdsl.ir import Dialect, SSAValue
 from xdsl.irdl import operand_def, region_def, result_def, traits_def, var_operand_def
 from xdsl.traits import NoTerminator
 
@@ -103,6 +103,10 @@ class FreeOp(Op):
     name = "host.free"
 
     tensors = var_operand_def(TensorType)
+
+
+def is_read(value: SSAValue) -> bool:
+    return any(not isinstance(use.operation, FreeOp) for use in value.uses)
 
 
 @define

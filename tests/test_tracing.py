@@ -119,6 +119,7 @@ TOO_SHORT = {  # a program on a matrix, and the greatest width that eager refuse
     "interpolate": (lambda x: F.interpolate(x[None], 4), 0),
     "gather": (lambda x: x.gather(0, ROWS[:, :2]), 1),
     "scatter": (lambda x: x.scatter_reduce(0, ROWS[:, :2], x.new_ones(2, 2), "amax", include_self=False), 1),
+    "product": (lambda x: x.scatter_reduce(1, ROWS, x.new_full((2, 3), 2), "prod"), 0),
 }
 
 
@@ -131,6 +132,18 @@ def test_a_dynamic_size_that_is_too_small_is_refused(name):
         program(*on_device([torch.randn(2, width)]))
     with pytest.raises(StepwellError, match=r"too short|too small|empty dimension"):
         compiled(*on_device([torch.randn(2, width)]))
+
+
+def test_a_diagonal_that_was_traced_with_one_element_is_not_read_from_nothing():
+    compiled = check(lambda x: x.diag(-1), torch.randn(2, 9), dynamic_shapes=({1: Dim("width")},))
+    with pytest.raises(StepwellError, match="too small"):
+        compiled(torch.randn(2, 0, device=DEVICE))
+
+
+def test_an_unused_result_may_have_another_shape_than_was_traced():
+    inputs = torch.randn(5, 5).bfloat16(), torch.tensor([0, 1, 2, 3]), torch.tensor([0, 2])
+    bags = lambda table, rows, starts: F.embedding_bag(rows, table, starts, mode="sum")  # noqa: E731
+    check(bags, *inputs, fallbacks=["aten.embedding_bag.padding_idx"])
 
 
 def test_the_maximum_of_an_empty_selection_is_refused():

@@ -69,7 +69,7 @@ class Graph:
                 continue
             steps = linear_terms(expression)
             start = steps.pop(1, 0)
-            if not steps or not all(position in lasts and isinstance(step, int) for position, step in steps.items()):
+            if not all(position in lasts and isinstance(step, int) for position, step in steps.items()):
                 continue
             first = start + sum(min(step, 0) * lasts[position] for position, step in steps.items())
             last = start + sum(max(step, 0) * lasts[position] for position, step in steps.items())
@@ -78,8 +78,11 @@ class Graph:
                 ranges.proves_le(0, first) and ranges.proves_le(last + 1, extent)
             ):
                 fits = sympy.And(compare("ge", first, 0), compare("lt", last, extent))
-                is_empty = (compare("eq", size, 0) for size in shape if not self.ranges.proves_le(1, size))
-                self.guard(plain(sympy.Or(fits, *is_empty)), "a tensor is too small for this op")
+                self.guard_unless_empty(shape, fits, "a tensor is too small for this op")
+
+    def guard_unless_empty(self, shape: Shape, condition: Condition, message: str) -> None:
+        is_empty = (compare("eq", size, 0) for size in shape if not self.ranges.proves_le(1, size))
+        self.guard(plain(sympy.Or(condition, *is_empty)), message)
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[["Tensor", Any], "Tensor"]:
@@ -152,14 +155,15 @@ class Tensor:
     def _keeping_order(self, op: Operation) -> "Tensor":
         return Tensor(self.graph, self.graph.add(op).value, self.order)
 
-    def view(self, shape: Sequence[Size], index: Sequence[Size]) -> "Tensor":
+    def view(self, shape: Sequence[Size], index: Sequence[Size], is_checked: bool = True) -> "Tensor":
         """A tensor of `shape` whose element at `d0`, `d1`, ... is this one's at `index`."""
         shape = tuple(shape)
         if 0 in shape:
             return self.graph.full(shape, 0, self.dtype)
         ranges = self.graph.ranges.over(shape)
         index = ranges.simplify_all(index)
-        self.graph.require_within(shape, index, self.shape)
+        if is_checked:
+            self.graph.require_within(shape, index, self.shape)
         if shape == self.shape and index == ranges.simplify_all(dims(self.rank)):
             return self
         return self.graph.add(prim.ViewOp.make([self.value], [tensor_type(shape, self.dtype)], index=list(index)))

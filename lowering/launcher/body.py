@@ -145,8 +145,7 @@ class BodyEmitter:
         for value in values:
             type_, variable = value.type, self.variables[value]
             # Some ops have by-products whose very shapes differ between devices. They do no harm while unused.
-            is_used = any(not isinstance(use.operation, host.FreeOp) for use in value.uses)
-            if stored and is_used and isinstance(type_, TensorType):
+            if stored and host.is_read(value) and isinstance(type_, TensorType):
                 if unknown := free_symbols(*type_.shape, *type_.strides) - self.known:
                     raise StepwellError(f"nothing gives the size {unknown.pop()} of {label}")
                 layout = map(code.literal, (type_.shape, type_.strides, type_.dtype, source_of(op)))

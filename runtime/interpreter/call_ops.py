@@ -11,6 +11,7 @@ from xdsl.ir import Block, SSAValue
 from ...dialects import prim
 from ...dialects.aten import AtenCallOp
 from ...dialects.calls import CallOp
+from ...dialects.host import is_read
 from ...dialects.program import is_eager
 from ...ir.builder import terminator
 from ...ir.dtypes import DType
@@ -116,4 +117,4 @@ def _prim_call(frame: Frame, op: prim.PrimCallOp, *actuals: Any) -> list[Any]:
     if op.is_autocast:
         results = list(map(_at_traced_width, op.results, results))
     # Some ops have by-products whose very shapes differ between devices. They do no harm while unused.
-    return [frame.conform(value, result) if value.uses else result for value, result in zip(op.results, results)]
+    return [frame.conform(value, result) if is_read(value) else result for value, result in zip(op.results, results)]

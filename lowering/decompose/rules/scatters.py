@@ -67,6 +67,8 @@ class _Along:
             raise Unsupported("its source does not match its indices")
         for condition in conditions:
             x.graph.guard(condition, "the source of a scatter does not match its indices")
+        if not x.graph.ranges.proves_le(1, x.shape[self.dim]):  # a compare-and-swap cannot be masked off
+            x.graph.guard_unless_empty(shape, compare("ge", x.shape[self.dim], 1), "an empty dimension has no index")
         source = source.view(shape, dims(len(shape))[: source.rank])
         index = replaced(dims(x.rank), self.dim, PLACE)
         return combine_into(x if onto is None else onto, source, combine, index, self.positions)
@@ -81,7 +83,8 @@ class _Along:
             return tuple(instead if is_shared else item for item, is_shared in zip(items, shared))
 
         dtype = DType.i32 if x.graph.ranges.bounds(positions.shape[self.dim])[1] < 2**31 else DType.i64
-        fewer = positions.view(narrow(positions.shape, 1), narrow(dims(x.rank), 0))
+        # Nothing is read along a shared dimension, so it may be empty.
+        fewer = positions.view(narrow(positions.shape, 1), narrow(dims(x.rank), 0), is_checked=False)
         return _Along(x.graph.full(narrow(x.shape, 1), 0, dtype), self.dim, fewer).write(1, "add")
 
     def reduce(self, source: Any, reduction: str, include_self: bool = True) -> Tensor:
