@@ -141,6 +141,7 @@ def test_more_rows_than_a_second_grid_axis_holds():
     check(lambda x: x.cumsum(1), torch.randint(9, (70_000, 3), dtype=torch.int8), kernels=1)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="make_fx itself takes many minutes over this gradient")
 def test_gradient_of_a_long_product():
     x = 1 + torch.randn(2, 8193, dtype=torch.float64) / 1000
     # Not torch.func.grad, whose trace has ten nodes for each element.

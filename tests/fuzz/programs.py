@@ -254,6 +254,8 @@ def _try(expression, state, mutates):
         target, index = (operands[name] for name in names_in(expression)[:2])
         if index.numel() * math.prod(target.shape[1:]) > _MOST_ELEMENTS:
             return "fails"
+    if "attention" in expression and not all(x.numel() for x in operands.values()):
+        return "fails"  # with no heads, PyTorch 2.11 divides by zero and ends the process
     wide = {name: x.double() if x.is_floating_point() else x for name, x in operands.items()}
     try:
         result, exact = (
