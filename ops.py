@@ -32,7 +32,7 @@ def inline_asm_elementwise(
         is_pure: Must be true: the asm may be run more often than the program says, or not at all.
         pack: How many elements one run takes. Those of 8 and 16 bits then share registers.
     """
-    dtypes = list(dtype) if isinstance(dtype, tuple | list) else [dtype]
+    dtypes: list[Any] = list(dtype) if isinstance(dtype, tuple | list) else [dtype]
     if not inputs or not all(isinstance(x, Tensor) and x.layout is torch.strided for x in inputs):
         advice = "write a number into the asm, or pass it as a 0-d tensor"
         raise StepwellError(f"inline_asm_elementwise: the inputs must be one or more dense tensors; {advice}")
