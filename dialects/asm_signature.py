@@ -15,6 +15,7 @@ REGISTER_BITS = {"b": 1, "h": 16, "r": 32, "f": 32, "l": 64, "d": 64}
 _LETTERS_FOR_BITS = {16: "'h'", 32: "'r' or 'f'", 64: "'l' or 'd'"}
 _CONSTRAINT = re.compile(r"(?P<output>=&?)?(?P<letter>[bchrfld])|(?P<tied>[0-9]{1,4})|(?P<clobber>~\{\w+\})")
 _COMPILERS_REGISTER = re.compile(r"%(?:p|r|rs|rd|f|fd)(?:[0-9]+\b|(?=\s*<))")
+_MARKED = re.compile(r"#([0-9]{1,9})")
 _LARGEST_PACK = 256
 
 
@@ -203,8 +204,8 @@ def _check_references(asm: str, registers: list[Register]) -> None:
     written: set[int | None] = {register.tied_to for register in registers}
     named: set[int] = set()
     for statement in statements_of(substitute(asm, mark)):
-        named.update(map(int, re.findall(r"#([0-9]{1,9})", statement.text)))
-        written.update(map(int, re.findall(r"#([0-9]{1,9})", statement.target)))
+        named.update(map(int, _MARKED.findall(statement.text)))
+        written.update(map(int, _MARKED.findall(statement.target)))
         if clash := _COMPILERS_REGISTER.search(statement.operands):
             raise StepwellError(f"names like {clash[0]} belong to the kernel around the asm; choose one without '%'")
     for register in registers:

@@ -63,6 +63,9 @@ class Graph:
 
     def require_within(self, shape: Shape, index: Sequence[Size], extents: Shape) -> None:
         """Keeps an index over `shape` inside a tensor at every size, wherever it is a sum of steps along dimensions."""
+        if not any(map(is_symbolic, (*shape, *extents))):
+            return
+        ranges = self.ranges.over(shape)
         lasts = {position: size - 1 for position, size in zip(dims(len(shape)), shape)}
         for expression, extent in zip(index, extents):
             if lasts.get(expression) == extent - 1 or not any(map(is_symbolic, (*shape, extent))):
@@ -73,10 +76,9 @@ class Graph:
                 continue
             first = start + sum(min(step, 0) * lasts[position] for position, step in steps.items())
             last = start + sum(max(step, 0) * lasts[position] for position, step in steps.items())
-            ranges = self.ranges.over(shape)
-            if not ranges.proves_within(expression, extent) and not (
-                ranges.proves_le(0, first) and ranges.proves_le(last + 1, extent)
-            ):
+            if ranges.proves_within(expression, extent):
+                continue
+            if not (ranges.proves_le(0, first) and ranges.proves_le(last + 1, extent)):
                 fits = sympy.And(compare("ge", first, 0), compare("lt", last, extent))
                 self.guard_unless_empty(shape, fits, "a tensor is too small for this op")
 

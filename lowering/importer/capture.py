@@ -2,7 +2,6 @@
 
 import inspect
 import traceback
-from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -77,10 +76,9 @@ def _export(program: Any, inputs: Inputs, dynamic_shapes: Any) -> ExportedProgra
     module = program if isinstance(program, torch.nn.Module) else _as_module(program)
     if not _has_signature(program) and isinstance(dynamic_shapes, tuple | list):
         dynamic_shapes = (tuple(dynamic_shapes),)  # all of them go to *args
-    args, kwargs = _without_repeats(inputs)
+    inputs = _without_repeats(inputs)
     try:
-        export = partial(torch.export.export, module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
-        return export_faithfully(module, export)
+        return export_faithfully(module, inputs, dynamic_shapes)
     except StepwellError:
         raise
     except Exception as error:  # tracing runs the user's code, which may raise anything

@@ -2,7 +2,6 @@
 
 import re
 import warnings
-from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
@@ -15,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from ... import torch_api
 from ...ir.errors import StepwellError
 from .mistyped import right_types
+from .program import Inputs
 from .quiet import quietly
 
 aten = torch.ops.aten
@@ -46,7 +46,7 @@ class _Recording(TorchFunctionMode):
         return result
 
 
-def export_faithfully(module: torch.nn.Module, export: Callable[[], ExportedProgram]) -> ExportedProgram:
+def export_faithfully(module: torch.nn.Module, inputs: Inputs, dynamic_shapes: Any) -> ExportedProgram:
     prefixes = {id(child): f"{name}." if name else "" for name, child in module.named_modules()}
     rebound: set[str] = set()
 
@@ -61,7 +61,7 @@ def export_faithfully(module: torch.nn.Module, export: Callable[[], ExportedProg
         _Recording(),
         register_module_buffer_registration_hook(note_rebinding),
     ):
-        exported = export()
+        exported = torch.export.export(module, *inputs, dynamic_shapes=dynamic_shapes, strict=False)
     for match in filter(None, (_ASSIGNED.match(str(warning.message)) for warning in caught)):
         _check_attributes(module, exported, re.findall(r"self\.([\w.]+)", match[1]))
     _keep_old_values(exported, rebound)
@@ -94,4 +94,5 @@ def _keep_old_values(exported: ExportedProgram, rebound: set[str]) -> None:
         old.meta["val"] = buffer.meta["val"].clone()
         kept = (old, max(copies))  # nodes compare by their place in the graph
         buffer.replace_all_uses_with(old, lambda user, kept=kept: user not in kept)
+    if rebound:
         exported.graph_module.recompile()
