@@ -46,3 +46,8 @@ def cli(capsys, tmp_path, monkeypatch):
         return err if "stepwell: error" in err else out
 
     return run
+
+
+@pytest.fixture
+def private_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("STEPWELL_CACHE_DIR", str(tmp_path / "cache"))

@@ -3,6 +3,8 @@
 With a GPU, `check` launches the kernels. Without, it runs both interpreters and assembles the kernels for sm_90.
 """
 
+import subprocess
+import sys
 from dataclasses import dataclass
 
 import torch
@@ -118,3 +120,19 @@ def _sharing(values):
         value.untyped_storage().data_ptr() for value in values if isinstance(value, torch.Tensor) and value.numel()
     ]
     return [pointers.index(pointer) for pointer in pointers]
+
+
+def run_python(code, folder):
+    result = subprocess.run([sys.executable, "-c", code], cwd=folder, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+class Counter(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = torch.nn.Parameter(torch.arange(4.0))
+        self.register_buffer("total", torch.zeros(4))
+
+    def forward(self, x):
+        self.total.add_(x)
+        return {"sums": (self.total * self.scale).cumsum(0), "count": 4}

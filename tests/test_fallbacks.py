@@ -158,3 +158,9 @@ def test_mixed_devices():
         return on_host, x * on_host.sum() + on_host.to(x.device)
 
     runs(program, torch.randn(3, 4))
+
+
+def test_an_unused_result_may_have_another_shape_than_was_traced():
+    inputs = torch.randn(5, 5).bfloat16(), torch.tensor([0, 1, 2, 3]), torch.tensor([0, 2])
+    bags = lambda table, rows, starts: torch.nn.functional.embedding_bag(rows, table, starts, mode="sum")  # noqa: E731
+    check(bags, *inputs, fallbacks=["aten.embedding_bag.padding_idx"])

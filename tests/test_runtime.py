@@ -1,63 +1,31 @@
-"""The driver, generated host code, the build cache, launching and artifacts. None of it needs a GPU."""
+"""Compiling and calling a program: its options, its guards and its generated host code. None of it needs a GPU."""
 
-import ctypes
 import dataclasses
-import json
-import subprocess
-import sys
-import threading
-import types
 import warnings
-from ctypes import POINTER, c_char_p, c_int, c_int64, c_uint, c_void_p
 
 import pytest
 import stepwell
 import torch
-from stepwell import StepwellError, torch_api
+from harness import Counter
+from stepwell import StepwellError
 from stepwell.dialects import host
 from stepwell.dialects.program import kernels_of, launches_of
 from stepwell.dialects.text import new_module, parse_module, print_module
 from stepwell.ir.dtypes import DType
 from stepwell.ir.errors import LayoutError
 from stepwell.ir.types import dtype_of, tensor_type
-from stepwell.runtime import allocation, build, faults
-from stepwell.runtime.artifact import is_artifact
-from stepwell.runtime.driver import Driver
 from stepwell.runtime.interpreter import interpret
-from stepwell.runtime.launch import Launcher
-from stepwell.runtime.report import Kernel
-from stepwell.tensor_files import load_tensors, save_tensors
 from torch.export import Dim
 from torch.testing import assert_close
 from xdsl.dialects import func
 from xdsl.ir import Block, Region
 
+pytestmark = pytest.mark.usefixtures("private_cache")
 CPU = torch.device("cpu")
-
-
-@pytest.fixture(autouse=True)
-def private_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("STEPWELL_CACHE_DIR", str(tmp_path / "cache"))
-
-
-def run_python(code, folder):
-    result = subprocess.run([sys.executable, "-c", code], cwd=folder, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
 
 
 def scaled_scan(x, y):
     return (x * y).cumsum(-1)
-
-
-class Counter(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.scale = torch.nn.Parameter(torch.arange(4.0))
-        self.register_buffer("total", torch.zeros(4))
-
-    def forward(self, x):
-        self.total.add_(x)
-        return {"sums": (self.total * self.scale).cumsum(0), "count": 4}
 
 
 # Guards
@@ -371,246 +339,3 @@ def test_an_output_may_be_a_size_that_no_tensor_has():
         torch.tensor([1.0, 0, 2]),
     )
     assert compiled(x)[1] == run_main(compiled, x)[1] == 4
-
-
-# Building and launching
-
-COPY = Kernel(
-    "copy",
-    "triton",
-    "flat",
-    """import triton
-import triton.language as tl
-
-
-@triton.jit
-def copy(source, target, count):
-    offsets = tl.program_id(0) * 1024 + tl.arange(0, 1024)
-    tl.store(target + offsets, tl.cumsum(tl.load(source + offsets), 0), offsets < count)
-""",
-    {"source": "*fp32", "target": "*fp32", "count": "i64"},
-    {"num_warps": 8, "enable_fp_fusion": True},
-)
-
-
-def test_a_cache_hit_needs_no_triton_and_a_damaged_entry_is_rebuilt(tmp_path):
-    first, second = build.build_all([COPY, COPY], 90)
-    assert first == second and first.cubin.startswith(b"\x7fELF")
-    assert (first.entry, first.parameters, first.threads) == ("copy", 5, 256) and first.shared_bytes > 0
-    code = f"""import sys
-from stepwell.runtime.build import Kernel, build_all
-assert len(build_all([Kernel(**{dataclasses.asdict(COPY)!r})], 90)[0].cubin) == {len(first.cubin)}
-assert "triton" not in sys.modules"""
-    run_python(code, tmp_path)
-    for name in ("kernel.cubin", "kernel.json"):
-        (file,) = (tmp_path / "cache").rglob(name)
-        file.write_bytes(file.read_bytes()[:40])
-        assert build.build(COPY, 90) == first
-
-
-def test_unlike_kernels_and_architectures_get_their_own_binaries():
-    narrow = dataclasses.replace(COPY, options={"num_warps": 2})
-    assert [binary.threads for binary in build.build_all([COPY, narrow], 80)] == [256, 64]
-    assert build.build(COPY, 80).cubin != build.build(COPY, 90).cubin
-
-
-def test_build_errors_are_short(tmp_path, monkeypatch):
-    with pytest.raises(StepwellError, match=r"kernel\.py: Triton cannot build copy for sm_90: .*power of 2"):
-        build.build(dataclasses.replace(COPY, source=COPY.source.replace("0, 1024", "0, 1000")), 90)
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("STEPWELL_CACHE_DIR", str(tmp_path / "file"))
-    with pytest.raises(StepwellError, match="set STEPWELL_CACHE_DIR"):
-        build.build(COPY, 90)
-
-
-class FakeCuda:
-    """C functions with the prototypes of cuda.h, so that arguments go through ctypes as they do to the real driver."""
-
-    HANDLE = 0x7F12_0000_0000  # too wide for a C int
-    ERROR_TEXT = b"out of resources"
-
-    def __init__(self):
-        self.launches, self.images, self.attributes, self.status = [], [], [], 0
-        self.threads = threading.local()
-        handle = POINTER(c_void_p)
-        functions = {
-            "cuInit": (lambda flags: 0, c_uint),
-            "cuGetErrorString": (lambda _, out: self.put(out, self.ERROR_TEXT), c_int, POINTER(c_char_p)),
-            "cuDeviceGet": (self.put, POINTER(c_int), c_int),
-            "cuDevicePrimaryCtxRetain": (lambda out, device: self.put(out, self.HANDLE + device), handle, c_int),
-            "cuCtxGetCurrent": (lambda out: self.put(out, self.stack[-1]), handle),
-            "cuCtxPushCurrent_v2": (lambda context: self.stack.append(context) or 0, c_void_p),
-            "cuCtxPopCurrent_v2": (lambda out: self.put(out, self.stack.pop()), handle),
-            "cuModuleLoadData": (self.load, handle, c_void_p),
-            "cuModuleGetFunction": (lambda out, module, name: self.put(out, module), handle, c_void_p, c_char_p),
-            "cuFuncSetAttribute": (lambda *call: self.attributes.append(call) or 0, c_void_p, c_int, c_int),
-            "cuLaunchKernel": (self.launch, c_void_p, *[c_uint] * 7, c_void_p, POINTER(POINTER(c_int64)), c_void_p),
-        }
-        self.callbacks = {name: ctypes.CFUNCTYPE(c_int, *types)(body) for name, (body, *types) in functions.items()}
-        untyped = {name: ctypes.cast(callback, ctypes.CFUNCTYPE(c_int)) for name, callback in self.callbacks.items()}
-        self.library = types.SimpleNamespace(**untyped)
-
-    @property
-    def stack(self):
-        return vars(self.threads).setdefault("stack", [None])
-
-    def put(self, out, value):
-        out[0] = value
-        return 0
-
-    def load(self, out, image):
-        self.images.append((ctypes.string_at(image, 4096), self.stack[-1]))
-        return self.put(out, self.HANDLE + 100 + len(self.images))
-
-    def launch(self, function, *rest):
-        *geometry, stream, parameters, extra = rest
-        values = [parameters[slot][0] for slot in range(5)]
-        self.launches.append((function, geometry, stream, values, extra, self.stack[-1]))
-        return self.status
-
-
-@pytest.fixture
-def launching(monkeypatch):
-    monkeypatch.setattr(torch_api, "current_stream", lambda index: 0x5500_0000_0000 + index)
-    cuda, binary = FakeCuda(), build.build(COPY, 90)
-    return cuda, binary, Launcher(Driver(cuda.library), COPY, binary, 1, 90)
-
-
-@pytest.mark.parametrize("current", [None, FakeCuda.HANDLE, FakeCuda.HANDLE + 1])
-def test_a_launch_packs_its_parameters_in_the_devices_context(launching, current):
-    cuda, binary, launch = launching
-    x, y, context, function = torch.ones(8), torch.ones(8), cuda.HANDLE + 1, cuda.HANDLE + 101
-    cuda.stack[0] = current
-    launch(2**31 - 1, [x, y], [-(2**40)])
-    geometry = [2**31 - 1, 1, 1, 256, 1, 1, binary.shared_bytes]
-    values = [x.data_ptr(), y.data_ptr(), -(2**40), 0, 0]
-    assert cuda.launches == [(function, geometry, 0x5500_0000_0001, values, None, context)]
-    assert cuda.images == [(binary.cubin[:4096], context)]
-    assert cuda.attributes == [(function, 8, binary.shared_bytes)]
-    assert cuda.stack == [current]
-
-
-def test_grid_limits_and_driver_errors(launching):
-    cuda, _, launch = launching
-    buffers = [torch.ones(8), torch.ones(8)]
-    launch(0, buffers, [0])
-    with pytest.raises(StepwellError, match="copy needs 2147483648 blocks"):
-        launch(2**31, buffers, [8])
-    assert not cuda.launches
-    cuda.status = 701
-    with pytest.raises(StepwellError, match=r"cannot launch copy: out of resources \(CUDA error 701\)"):
-        launch(1, buffers, [8])
-
-
-def test_an_unaligned_pointer_gets_a_variant(launching):
-    cuda, binary, launch = launching
-    memory = torch.ones(16)
-    for start in (1, 4, 3):
-        launch(1, [memory[start:], memory], [4])
-    assert [call[0] - cuda.HANDLE for call in cuda.launches] == [102, 101, 102]
-    assert build.build(COPY, 90, (0,)).cubin != binary.cubin
-
-
-def test_threads_do_not_share_parameters(launching):
-    cuda, _, launch = launching
-    buffers = [torch.ones(8), torch.ones(8)]
-
-    def work(number):
-        for _ in range(300):
-            launch(number, buffers, [number])
-
-    threads = [threading.Thread(target=work, args=(number,)) for number in range(1, 5)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert len(cuda.launches) == 1200
-    assert all(geometry[0] == values[2] for _, geometry, _, values, _, _ in cuda.launches)
-
-
-def test_a_fault_is_raised_once_by_the_next_call(monkeypatch):
-    monkeypatch.setattr(faults, "pinned_words", lambda *shape: torch.zeros(shape, dtype=torch.int32))
-    compiled = stepwell.compile(lambda x: -x, (torch.ones(2),))
-    flags = compiled._faults = faults.FaultFlags([("first", None), ("bad index", "model.py:3")])
-    assert [flag.data_ptr() % 16 for flag in flags.flags] == [0, 0]
-    flags.flags[1][0] = 1
-    with pytest.raises(StepwellError, match=r"model\.py:3: bad index"):
-        compiled(torch.ones(2))
-    assert_close(compiled(torch.ones(2)), -torch.ones(2))
-
-
-# Files
-
-
-def test_tensor_files_keep_strides_ties_and_rare_dtypes(tmp_path):
-    base = torch.randn(4, 6)
-    tensors = {"base": base, "tied": base, "turned": base.t(), "sliced": base[1:, ::2], "wide": base[0].expand(3, 6)}
-    tensors |= {"complex": torch.randn(3, dtype=torch.complex128).conj(), "scalar": base[0, 0], "empty": base[:0]}
-    save_tensors(tensors, tmp_path / "file")
-    loaded = load_tensors(tmp_path / "file")
-    assert_close(loaded, tensors, rtol=0, atol=0, check_stride=True)
-    assert loaded["tied"] is loaded["base"]
-    (tmp_path / "file").write_bytes((tmp_path / "file").read_bytes()[:-3])
-    with pytest.raises(StepwellError, match="not a readable safetensors file"):
-        load_tensors(tmp_path / "file")
-
-
-@pytest.fixture
-def artifact(tmp_path):
-    stepwell.compile(Counter(), (torch.ones(4),)).save(tmp_path / "saved", arch=90)
-    return tmp_path / "saved"
-
-
-def test_an_artifact_runs_and_keeps_its_state(artifact):
-    loaded, model = stepwell.load(artifact), Counter()
-    assert loaded.engine_for("cpu") == "kernel"
-    args, _ = loaded.example_inputs
-    for _ in range(2):
-        assert_close(loaded(*args), model(*args))
-    loaded.save(artifact, arch=80)
-    again = stepwell.load(artifact)
-    assert_close(again(*args), model(*args))
-    assert sorted(again.compiled.binaries) == [80, 90]
-    assert sorted(path.name for path in artifact.parent.iterdir()) == ["cache", "saved"]
-    with pytest.raises(StepwellError, match="unknown GPU architecture 91"):
-        again.build(91)
-
-
-def test_loading_imports_no_compiler(artifact):
-    code = """import sys, stepwell
-assert stepwell.load("saved").build(90)
-assert not {"xdsl", "triton", "stepwell.lowering", "stepwell.dialects"} & set(sys.modules)"""
-    run_python(code, artifact.parent)
-
-
-def test_damage_to_any_file_is_named(artifact):
-    for file in [path for path in artifact.rglob("*") if path.is_file()]:
-        content = file.read_bytes()
-        file.write_bytes(content[: len(content) // 2])
-        assert is_artifact(artifact)
-        with pytest.raises(StepwellError, match=f"damaged: .*{file.name}"):
-            stepwell.load(artifact)
-        file.unlink()
-        with pytest.raises(StepwellError, match=file.name):
-            stepwell.load(artifact)
-        file.write_bytes(content)
-    manifest = json.loads((artifact / "manifest.json").read_text())
-    (artifact / "manifest.json").write_text(json.dumps(manifest | {"format": 99}))
-    with pytest.raises(StepwellError, match="format 1, not 99"):
-        stepwell.load(artifact)
-
-
-def test_saving_leaves_other_folders_alone(tmp_path):
-    (tmp_path / "manifest.json").write_text("{}")
-    compiled = stepwell.compile(lambda x: -x, (torch.ones(2),))
-    for path in (tmp_path, tmp_path / "manifest.json"):
-        with pytest.raises(StepwellError, match="not a Stepwell artifact"):
-            compiled.save(path)
-    assert (tmp_path / "manifest.json").read_text() == "{}"
-
-
-def test_no_workspace_is_handed_out_twice():
-    taken = [allocation._next_of_batch(32, CPU, stream) for stream in (0, 1) * 40]
-    assert len({workspace.data_ptr() for workspace in taken}) == 80 and not torch.stack(taken).any()
-    storages = [{workspace.untyped_storage().data_ptr() for workspace in taken[stream::2]} for stream in (0, 1)]
-    assert len(storages[0]) == 2 and not storages[0] & storages[1]

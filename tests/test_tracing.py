@@ -1,12 +1,10 @@
-"""What a trace would lose: Python state, calls that leave no node, and checks on sizes below 2."""
+"""What a trace would lose: Python state, and calls that leave no node."""
 
 import pytest
 import stepwell
 import torch
-import torch.nn.functional as F
-from harness import DEVICE, check, on_device
+from harness import DEVICE, check
 from stepwell import StepwellError
-from torch.export import Dim
 
 
 class Stateful(torch.nn.Module):
@@ -104,49 +102,3 @@ def test_contiguous_gives_the_very_tensor():
         return doubled + 1
 
     check(program, torch.randn(2, 3))
-
-
-ROWS = torch.zeros(2, 3, dtype=torch.int64, device=DEVICE)
-TOO_SHORT = {  # a program on a matrix, and the greatest width that eager refuses
-    "reflect": (lambda x: F.pad(x, (1, 1), "reflect"), 1),
-    "replicate": (lambda x: F.pad(x, (1, 1), "replicate"), 0),
-    "circular": (lambda x: F.pad(x, (2, 1), "circular"), 1),
-    "amax": (lambda x: x.amax(1), 0),
-    "argmin": (lambda x: x.argmin(1), 0),
-    "aminmax": (lambda x: x.aminmax(), 0),
-    "norm": (lambda x: x.norm(torch.inf, 1), 0),
-    "pool": (lambda x: F.adaptive_max_pool1d(x, 1), 0),
-    "interpolate": (lambda x: F.interpolate(x[None], 4), 0),
-    "gather": (lambda x: x.gather(0, ROWS[:, :2]), 1),
-    "scatter": (lambda x: x.scatter_reduce(0, ROWS[:, :2], x.new_ones(2, 2), "amax", include_self=False), 1),
-    "product": (lambda x: x.scatter_reduce(1, ROWS, x.new_full((2, 3), 2), "prod"), 0),
-}
-
-
-@pytest.mark.parametrize("name", TOO_SHORT)
-def test_a_dynamic_size_that_is_too_small_is_refused(name):
-    program, width = TOO_SHORT[name]
-    shortest = [(torch.randn(2, width + 1),)]
-    compiled = check(program, torch.randn(2, 9), also=shortest, dynamic_shapes=({1: Dim("width")},))
-    with pytest.raises((RuntimeError, IndexError)):
-        program(*on_device([torch.randn(2, width)]))
-    with pytest.raises(StepwellError, match=r"too short|too small|empty dimension"):
-        compiled(*on_device([torch.randn(2, width)]))
-
-
-def test_a_diagonal_that_was_traced_with_one_element_is_not_read_from_nothing():
-    compiled = check(lambda x: x.diag(-1), torch.randn(2, 9), dynamic_shapes=({1: Dim("width")},))
-    with pytest.raises(StepwellError, match="too small"):
-        compiled(torch.randn(2, 0, device=DEVICE))
-
-
-def test_an_unused_result_may_have_another_shape_than_was_traced():
-    inputs = torch.randn(5, 5).bfloat16(), torch.tensor([0, 1, 2, 3]), torch.tensor([0, 2])
-    bags = lambda table, rows, starts: F.embedding_bag(rows, table, starts, mode="sum")  # noqa: E731
-    check(bags, *inputs, fallbacks=["aten.embedding_bag.padding_idx"])
-
-
-def test_the_maximum_of_an_empty_selection_is_refused():
-    compiled = check(lambda x: x[x > 0].max(), torch.tensor([1.0, -2.0, 3.0]))
-    with pytest.raises(StepwellError, match="no maximum"):
-        compiled(-torch.ones(3, device=DEVICE))

@@ -1,0 +1,81 @@
+"""Saving and loading tensors and compiled programs."""
+
+import json
+
+import pytest
+import stepwell
+import torch
+from harness import Counter, run_python
+from stepwell import StepwellError
+from stepwell.runtime.artifact import is_artifact
+from stepwell.tensor_files import load_tensors, save_tensors
+from torch.testing import assert_close
+
+pytestmark = pytest.mark.usefixtures("private_cache")
+
+
+def test_tensor_files_keep_strides_ties_and_rare_dtypes(tmp_path):
+    base = torch.randn(4, 6)
+    tensors = {"base": base, "tied": base, "turned": base.t(), "sliced": base[1:, ::2], "wide": base[0].expand(3, 6)}
+    tensors |= {"complex": torch.randn(3, dtype=torch.complex128).conj(), "scalar": base[0, 0], "empty": base[:0]}
+    save_tensors(tensors, tmp_path / "file")
+    loaded = load_tensors(tmp_path / "file")
+    assert_close(loaded, tensors, rtol=0, atol=0, check_stride=True)
+    assert loaded["tied"] is loaded["base"]
+    (tmp_path / "file").write_bytes((tmp_path / "file").read_bytes()[:-3])
+    with pytest.raises(StepwellError, match="not a readable safetensors file"):
+        load_tensors(tmp_path / "file")
+
+
+@pytest.fixture
+def artifact(tmp_path):
+    stepwell.compile(Counter(), (torch.ones(4),)).save(tmp_path / "saved", arch=90)
+    return tmp_path / "saved"
+
+
+def test_an_artifact_runs_and_keeps_its_state(artifact):
+    loaded, model = stepwell.load(artifact), Counter()
+    assert loaded.engine_for("cpu") == "kernel"
+    args, _ = loaded.example_inputs
+    for _ in range(2):
+        assert_close(loaded(*args), model(*args))
+    loaded.save(artifact, arch=80)
+    again = stepwell.load(artifact)
+    assert_close(again(*args), model(*args))
+    assert sorted(again.compiled.binaries) == [80, 90]
+    assert sorted(path.name for path in artifact.parent.iterdir()) == ["cache", "saved"]
+    with pytest.raises(StepwellError, match="unknown GPU architecture 91"):
+        again.build(91)
+
+
+def test_loading_imports_no_compiler(artifact):
+    code = """import sys, stepwell
+assert stepwell.load("saved").build(90)
+assert not {"xdsl", "triton", "stepwell.lowering", "stepwell.dialects"} & set(sys.modules)"""
+    run_python(code, artifact.parent)
+
+
+def test_damage_to_any_file_is_named(artifact):
+    for file in [path for path in artifact.rglob("*") if path.is_file()]:
+        content = file.read_bytes()
+        file.write_bytes(content[: len(content) // 2])
+        assert is_artifact(artifact)
+        with pytest.raises(StepwellError, match=f"damaged: .*{file.name}"):
+            stepwell.load(artifact)
+        file.unlink()
+        with pytest.raises(StepwellError, match=file.name):
+            stepwell.load(artifact)
+        file.write_bytes(content)
+    manifest = json.loads((artifact / "manifest.json").read_text())
+    (artifact / "manifest.json").write_text(json.dumps(manifest | {"format": 99}))
+    with pytest.raises(StepwellError, match="format 1, not 99"):
+        stepwell.load(artifact)
+
+
+def test_saving_leaves_other_folders_alone(tmp_path):
+    (tmp_path / "manifest.json").write_text("{}")
+    compiled = stepwell.compile(lambda x: -x, (torch.ones(2),))
+    for path in (tmp_path, tmp_path / "manifest.json"):
+        with pytest.raises(StepwellError, match="not a Stepwell artifact"):
+            compiled.save(path)
+    assert (tmp_path / "manifest.json").read_text() == "{}"
