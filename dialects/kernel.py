@@ -69,8 +69,8 @@ class FuncOp(Op):
 
     Each `cluster` consecutive blocks run together, and can share a reduction.
 
-    Two settings tune the back end without changing what the kernel does: the most `registers` that a thread may use,
-    and the `run` of consecutive lanes that it should hold.
+    Three settings tune the back end without changing what the kernel does: the most `registers` that a thread may use,
+    the `run` of consecutive lanes that it should hold, and how many `stages` of a loop load at once for a `dot`.
 
     A CuteDSL kernel has one layout for all its tiles, with `threads` along each axis. Along `vector_axis`, a thread
     holds `vector` consecutive lanes and thread numbers vary fastest. The pattern repeats to fill a tile.
@@ -85,6 +85,7 @@ class FuncOp(Op):
     warps: Literal[1, 2, 4, 8, 16, 32] = setting()
     registers: int | None = setting(None)
     run: Literal[8, 16] | None = setting(None)
+    stages: int | None = setting(None)
     cluster: Literal[1, 2, 3, 4, 5, 6, 7, 8] = setting(1)
     backend: Literal["triton", "cutedsl"] = setting("triton")
     threads: list[int] = setting([])
@@ -99,6 +100,7 @@ class FuncOp(Op):
             is_whole = min(self.threads) > 0 and math.prod(self.threads) == 32 * self.warps
             require(is_whole and self.vector_axis < len(self.threads), "the layout must place each thread once")
         require(24 <= (self.registers or 24) <= 255, "a thread has from 24 to 255 registers")
+        require(self.stages is None or self.stages > 0, "needs at least one stage")
         types = list(self.body.block.arg_types)
         sizes = types[sum(isinstance(type_, BufferType) for type_ in types) :]
         require(all(type_ == scalar_type(DType.i64) for type_ in sizes), "takes buffers, then sizes of type i64")
@@ -144,6 +146,40 @@ class BroadcastOp(_PureOp):
         require(dtype_of(self.source) is dtype_of(self.result), "the dtypes must agree")
 
 
+@define
+class TransposeOp(_PureOp):
+    name = "kernel.transpose"
+
+    source = operand_def(TileType)
+    result = result_def(TileType)
+
+    def check(self) -> None:
+        swapped = tile_type(shape_of(self.source)[::-1], dtype_of(self.source))
+        require(len(shape_of(self.source)) == 2 and self.result.type == swapped, "swaps the two axes of a tile")
+
+
+@define
+class DotOp(_PureOp):
+    """`accumulator + left @ right` in f32, summed in any order. With `tf32`, f32 operands may lose 13 bits."""
+
+    name = "kernel.dot"
+
+    left = operand_def(TileType)
+    right = operand_def(TileType)
+    accumulator = operand_def(TileType)
+    result = result_def(TileType)
+    tf32: bool = setting(False)
+
+    def check(self) -> None:
+        require(all(len(shape_of(value)) == 2 for value in self.operands), "works on tiles of two axes")
+        (rows, depth), (other_depth, columns) = shape_of(self.left), shape_of(self.right)
+        require(depth == other_depth and min(rows, depth, columns) >= 16, "sizes must agree, and be at least 16")
+        dtype = dtype_of(self.left)
+        require(dtype.math_type is DType.f32 and dtype_of(self.right) is dtype, "multiplies f16, bf16 or f32")
+        total = tile_type((rows, columns), DType.f32)
+        require(self.accumulator.type == self.result.type == total, "the accumulator and result are f32 products")
+
+
 def _fits(value: SSAValue, whole: SSAValue) -> bool:
     own, full = shape_of(value), shape_of(whole)
     return not own or (len(own) == len(full) and all(size in (1, other) for size, other in zip(own, full)))
@@ -169,7 +205,7 @@ class _AccessOp(Op):
 
 @define
 class LoadOp(_AccessOp):
-    """Masked lanes get an unspecified value."""
+    """Masked lanes get an unspecified value, unless they are `zeroed`."""
 
     name = "kernel.load"
     REMOVABLE: ClassVar[bool] = True
@@ -178,6 +214,7 @@ class LoadOp(_AccessOp):
     offset = operand_def()
     mask = opt_operand_def()
     result = result_def()
+    zeroed: bool = setting(False)
 
     def check(self) -> None:
         self.check_access(self.result, self.mask)
@@ -382,6 +419,7 @@ KERNEL = Dialect(
     [
         *(FuncOp, ProgramIdOp, RangeOp, BroadcastOp, LoadOp, StoreOp, AtomicOp, PrefetchOp, FlagOp),
         *(SharedOp, BarrierOp, ReduceOp, ScanOp, SortOp, ExtractOp, OpaqueOp, PublishOp, LookbackOp),
+        *(TransposeOp, DotOp),
     ],
     [BufferType, TileType],
 )

@@ -89,9 +89,15 @@ class Writer:
     def bitcast(self, value: SSAValue, dtype: DType) -> SSAValue:
         return value if dtype_of(value) is dtype else self.value(scalar.bitcast(value, dtype))
 
-    def load(self, buffer: SSAValue, offset: SSAValue, *mask: SSAValue) -> SSAValue:
+    def load(self, buffer: SSAValue, offset: SSAValue, *mask: SSAValue, zeroed: bool = False) -> SSAValue:
         type_ = tile_type(shape_of(offset), kernel.element_type(buffer))
-        return self.value(kernel.LoadOp.make([buffer, offset, *mask], [type_]))
+        return self.value(kernel.LoadOp.make([buffer, offset, *mask], [type_], zeroed=zeroed and bool(mask)))
+
+    def transpose(self, tile: SSAValue) -> SSAValue:
+        return self.value(kernel.TransposeOp.make([tile], [tile_type(shape_of(tile)[::-1], dtype_of(tile))]))
+
+    def dot(self, left: SSAValue, right: SSAValue, total: SSAValue, tf32: bool = False) -> SSAValue:
+        return self.value(kernel.DotOp.make([left, right, total], [total.type], tf32=tf32))
 
     def broadcast(self, value: SSAValue, shape: Sequence[int]) -> SSAValue:
         if shape_of(value) == tuple(shape):

@@ -37,13 +37,14 @@ def emit_kernel(function: kernel.FuncOp) -> dict[str, Any]:
         pointer_name(value.type.data) if isinstance(value.type, kernel.BufferType) else "i64" for value in arguments
     ]
     forbids_fma = any(isinstance(op, scalar.TableOp) and op.exact and op.SPEC.name == "mul" for op in function.walk())
+    options = {"num_warps": function.warps, "maxnreg": function.registers, "enable_fp_fusion": not forbids_fma}
     return {
         "name": name,
         "backend": "triton",
         "strategy": function.strategy,
         "source": file.text(printer.text(name, parameters)),
         "signature": dict(zip(parameters, types)),
-        "options": {"num_warps": function.warps, "maxnreg": function.registers, "enable_fp_fusion": not forbids_fma},
+        "options": options | ({"num_stages": function.stages} if function.stages else {}),
         "asms": asms_in(function),
     }
 
@@ -189,12 +190,19 @@ class _Function(FunctionPrinter):
         else:
             self.define(op.result, fill(f"tl.broadcast_to(a, {list(shape)})", self.of(op.source)))
 
+    def _kernel_transpose(self, op: kernel.TransposeOp) -> None:
+        self.define(op.result, fill("tl.trans(a)", self.of(op.source)))
+
+    def _kernel_dot(self, op: kernel.DotOp) -> None:
+        precision = f", input_precision='{'tf32' if op.tf32 else 'ieee'}'" * (dtype_of(op.left) is DType.f32)
+        self.define(op.result, fill(f"tl.dot(a, b, c{precision})", *map(self.of, op.operands)), "product")
+
     def _access(self, function: str, op: Any, *values: SSAValue | None, options: str = "") -> ast.expr:
         operands = [self.pointer(op.buffer, op.offset), *(self.of(value) for value in values if value is not None)]
         return fill(f"tl.{function}({', '.join('abc'[: len(operands)])}{options})", *operands)
 
     def _kernel_load(self, op: kernel.LoadOp) -> None:
-        expression = self._access("load", op, op.mask)
+        expression = self._access("load", op, op.mask, options=", other=0" if op.zeroed and op.mask else "")
         if isinstance(op.next_op, scf.YieldOp) and op.result.has_one_use():
             self.expressions[op.result] = expression
         else:

@@ -132,8 +132,21 @@ def _broadcast(op: kernel.BroadcastOp) -> Closure:
 
 
 @_closure.register
+def _transpose(op: kernel.TransposeOp) -> Closure:
+    return torch.t
+
+
+@_closure.register
+def _dot(op: kernel.DotOp) -> Closure:
+    return lambda left, right, total: (total + left.double() @ right.double()).float()
+
+
+@_closure.register
 def _load(op: kernel.LoadOp) -> Closure:
-    return Buffer.load
+    def load_or_zero(buffer: Buffer, offset: Tensor, mask: Tensor) -> Tensor:
+        return buffer.load(offset, mask).masked_fill(~mask, 0)
+
+    return load_or_zero if op.zeroed and op.mask else Buffer.load
 
 
 @_closure.register
