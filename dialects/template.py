@@ -12,6 +12,7 @@ from ..ir.op import Op, define, require, setting
 from ..ir.templates import HOOK_LANES
 from ..ir.types import TensorType, has_elements, shape_of
 from . import prim, scalar
+from .attention import AttentionOp
 from .kernel import BufferType, FuncOp
 
 TEMPLATE_CALLEE = "higher_order.template"  # (key, inputs, regions, captured, parameters), as an `aten.call`
@@ -96,8 +97,8 @@ def _are_vectors(values: list[SSAValue]) -> bool:
 
 
 def hook_blocks(block: Block) -> Iterator[Block]:
-    """The hooks of the templates in a block."""
-    return (region.block for op in block.ops if isinstance(op, TemplateOp) for region in op.regions)
+    """The hooks of the templates in a block, and the regions of its attention."""
+    return (region.block for op in block.ops if isinstance(op, TemplateOp | AttentionOp) for region in op.regions)
 
 
 def can_be_in_hook(op: Operation) -> bool:

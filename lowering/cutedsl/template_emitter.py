@@ -113,7 +113,7 @@ def _parameter_type(file: SourceFile, value: SSAValue, is_the_templates: bool) -
 
 def _print_hook(file: SourceFile, name: str, block: Block, variables: dict[SSAValue, str]) -> list[str]:
     """Returns the variables that it takes after its own arguments."""
-    printer = _HookPrinter(file)
+    printer = HookPrinter(file)
     used = {operand for op in block.ops for operand in op.operands}
     captured = [value for value in variables if value in used]
     parameters = [printer.declare(value) for value in (*block.args, *captured)]
@@ -122,7 +122,7 @@ def _print_hook(file: SourceFile, name: str, block: Block, variables: dict[SSAVa
     return [variables[value] for value in captured]
 
 
-class _HookPrinter(Printer):
+class HookPrinter(Printer):
     """A hook has as many lanes as the template gives it, and single values broadcast to those."""
 
     def constant(self, value: Number, like: SSAValue) -> ast.expr:

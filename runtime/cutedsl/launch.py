@@ -30,6 +30,8 @@ class CuteLauncher:
         pointers, function, device = [buffer.data_ptr() for buffer in buffers], self._aligned, self._device_index
         for address in pointers:
             if address % ALIGNMENT:
+                buffers = self._with_aligned_copies(buffers)
+                pointers = [buffer.data_ptr() for buffer in buffers]
                 function = self._variant_for(pointers)
                 break
         try:
@@ -41,8 +43,21 @@ class CuteLauncher:
         except RuntimeError as error:
             raise StepwellError(f"cannot launch {self._kernel.name}: {error}") from error
 
+    def _with_aligned_copies(self, buffers: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Of the inputs that the copy engine reads, which takes no other address."""
+        needed = self._kernel.options.get("aligned", ())
+        return [
+            _copy_with_gaps(buffer) if position in needed and buffer.data_ptr() % ALIGNMENT else buffer
+            for position, buffer in enumerate(buffers)
+        ]
+
     def _variant_for(self, pointers: list[int]) -> Callable[..., None]:
         unaligned = tuple(position for position, address in enumerate(pointers) if address % ALIGNMENT)
         if unaligned not in self._variants:
             self._variants[unaligned] = load_object(build(self._kernel, self._arch, unaligned).cubin)
         return self._variants[unaligned]
+
+
+def _copy_with_gaps(tensor: torch.Tensor) -> torch.Tensor:
+    reach = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return tensor.as_strided([reach if tensor.numel() else 0], [1]).clone()

@@ -25,8 +25,10 @@ _lock = threading.Lock()  # CuteDSL traces through global state
 
 def compile_object(kernel: Kernel, path: Path, arch: int, unaligned: tuple[int, ...], flags: str = "") -> bytes:
     """`path` holds the kernel's source, and `unaligned` lists the pointers of which no alignment may be assumed."""
+    advice = "compile the program for that GPU, or with backend='triton'"
+    if arch != (only := kernel.options.get("arch", arch)):
+        raise StepwellError(f"the CuteDSL kernel {kernel.name} runs only on sm_{only}, not sm_{arch}; {advice}")
     if arch < (oldest := _OLDEST_WITH_CLUSTERS if kernel.strategy == "cluster" else OLDEST_ARCHITECTURE):
-        advice = "compile the program for that GPU, or with backend='triton'"
         raise StepwellError(f"the CuteDSL kernel {kernel.name} needs sm_{oldest} or later, not sm_{arch}; {advice}")
     options = f"--enable-tvm-ffi --gpu-arch sm_{arch}{'a' * (arch >= 90)} {flags}"
     if registers := kernel.options.get("registers"):

@@ -15,7 +15,7 @@ from ...dialects.program import is_eager, main_of
 from ...ir.errors import StepwellError
 from ...ir.types import TensorType
 from ..calls import fill
-from . import call_ops, host_ops, prim_ops  # noqa: F401 (they register their ops)
+from . import attention_ops, call_ops, host_ops, prim_ops  # noqa: F401 (they register their ops)
 from .frame import Frame, Machine
 from .memory import torch_dtype
 from .widen import Widener, wide_dtype

@@ -21,6 +21,7 @@ from ...ir.types import TensorType, dtype_of
 from .. import calls
 from .frame import Frame, runs
 from .memory import device_named, torch_dtype
+from .widen import ON_BITS, wide_dtype
 
 
 def _region_function(frame: Frame, op: CallOp, block: Block) -> Callable[..., Any]:
@@ -97,6 +98,9 @@ def _aten_call(frame: Frame, op: AtenCallOp, *operands: Any) -> list[Any]:
         ]
 
     widener = frame.machine.widener
+    if widener is not None and widener.only == "wide" and op.callee in ON_BITS:  # in a region that runs in f64
+        args, kwargs = _arguments(frame, op, list(map(_at_traced_width, op.operands, operands)))
+        return [result.to(wide_dtype(result.dtype)) for result in calls.call(op.callee, args, kwargs)]
     return run_eagerly() if widener is None else widener.call(op.callee, args, kwargs, run_eagerly)
 
 

@@ -32,15 +32,21 @@ def run_spliced(op: SplicedOp, bodies: Sequence[Callable[..., Any]], registers: 
         except StopIteration as end:
             return [end.value[0].expand(HOOK_LANES)]
 
-    tensors = []
-    for buffer, *layout in op.tensors:
-        shape, strides = map_leaves(
-            lambda leaf: int(operands[leaf.position]) if isinstance(leaf, Ref) else leaf, layout
-        )
-        tensors.append(operands[buffer.position].elements.as_strided(shape, strides))
+    tensors = tensors_of(op.tensors, operands)
     hooks = [partial(run_hook, body) for body in bodies]
     results = run_traced(op.key, tensors[: -op.outputs], hooks, (), op.parameters)
     for (buffer, _, _), output, result in zip(op.tensors[-op.outputs :], tensors[-op.outputs :], results):
         output.copy_(result)
         operands[buffer.position].is_written = True
     return []
+
+
+def tensors_of(entries: list[list[Any]], operands: Sequence[Any]) -> list[Tensor]:
+    """Each entry is [buffer, shape, strides], with references to the operands."""
+    tensors = []
+    for buffer, *layout in entries:
+        shape, strides = map_leaves(
+            lambda leaf: int(operands[leaf.position]) if isinstance(leaf, Ref) else leaf, layout
+        )
+        tensors.append(operands[buffer.position].elements.as_strided(shape, strides))
+    return tensors

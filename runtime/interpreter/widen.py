@@ -23,7 +23,7 @@ from .. import calls
 _NARROW_OPS = frozenset(
     ("floor", "ceil", "trunc", "round", "floor_divide", "eq", "ne", "lt", "le", "gt", "ge", "nextafter", "frexp")
 )
-_ON_BITS = ("aten.view.dtype", "aten.view_copy.dtype", ASM_CALLEE)
+ON_BITS = ("aten.view.dtype", "aten.view_copy.dtype", ASM_CALLEE)
 # These only pass tensors to their regions and back, so shadows follow them there.
 _CONTROL_FLOW = frozenset(("cond", "while_loop", "wrap_with_autocast", "wrap_with_set_grad_enabled"))
 
@@ -52,7 +52,7 @@ def _mutated(callee: str, args: list[Any], kwargs: dict[str, Any]) -> list[Tenso
 
 
 def _call_wide(callee: str, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
-    if callee in _ON_BITS:
+    if callee in ON_BITS:
         raise StepwellError("an op on bits cannot be widened")
     arguments = map_leaves(lambda leaf: wide_dtype(leaf) if isinstance(leaf, torch.dtype) else leaf, (args, kwargs))
     default = torch.get_default_dtype()

@@ -1,6 +1,7 @@
 """What generated CuteDSL kernels import as `sw`. It runs while a kernel is traced, never when one is launched."""
 
 from .arithmetic import abs, libdevice, maximum, minimum, ptx, quot, rem, where
+from .attention import Attend, Matrix, attention
 from .layout import Layout, program_id, turns
 from .memory import atomic, load, opaque, prefetch, raise_flag, shared, store, update
 from .reduction import Cluster, reduce
@@ -9,12 +10,15 @@ from .tiles import Tile, full, inline_asm, tile
 from .user_asm import map_asm
 
 __all__ = [
+    "Attend",
     "Cluster",
     "Hook",
     "Layout",
+    "Matrix",
     "Tile",
     "abs",
     "atomic",
+    "attention",
     "full",
     "inline_asm",
     "libdevice",

@@ -26,7 +26,7 @@ class Hook:
         return [value for each in self.captured for value in cutlass.extract_mlir_values(each)]
 
     def __new_from_mlir_values__(self, values: list[Any]) -> "Hook":
-        captured = [_rebuilt(old, new) for old, new in zip(self.captured, values, strict=True)]
+        captured = [rebuilt(old, new) for old, new in zip(self.captured, values, strict=True)]
         return Hook(self.function, self.dtypes, captured)
 
     def __call__(self, *values: Any) -> Any:
@@ -43,7 +43,7 @@ class Hook:
         return _as_vector(result, shapes[0]) if shapes else result.item()
 
 
-def _rebuilt(old: Any, value: Any) -> Any:
+def rebuilt(old: Any, value: Any) -> Any:
     return cutlass.new_from_mlir_values(old, [value]) if isinstance(value, ir.Value) else value
 
 

@@ -1,0 +1,7 @@
+"""The passes on attention: finding it, simplifying its modifications, scheduling it, and making it a kernel."""
+
+from .schedule import ScheduleAttention
+from .simplify import SimplifyAttention
+from .tile import TileAttention
+
+__all__ = ["ScheduleAttention", "SimplifyAttention", "TileAttention"]
