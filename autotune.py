@@ -21,6 +21,7 @@ from .ir.types import sizes_in, type_of
 from .lowering.candidates import Candidate, candidates_for, launching_alone
 from .lowering.cutedsl.distribute import Distribute
 from .lowering.emit import emit_kernel
+from .lowering.prologues.packed import PackConversions
 from .lowering.tile import Tile
 from .runtime.report import Kernel
 from .runtime.tuning import Buffer, Timer, Trial, read_times, times_entry, write_times
@@ -121,6 +122,7 @@ def _may_run(launch: host.LaunchOp, hints: dict[Size, int]) -> bool:
 def _trial(ctx: Context, module: ModuleOp, hints: dict[Size, int]) -> Trial | None:
     """Lowers a program of one launch. None if it needs a size that `hints` lacks."""
     Tile().apply(ctx, module)
+    PackConversions().apply(ctx, module)
     Distribute().apply(ctx, module)
     (function,) = top_level(module, kernel.FuncOp)
     (launch,) = launches_of(module)[function.sym_name]

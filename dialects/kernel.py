@@ -158,9 +158,63 @@ class TransposeOp(_PureOp):
         require(len(shape_of(self.source)) == 2 and self.result.type == swapped, "swaps the two axes of a tile")
 
 
+class _ResizingOp(_PureOp):
+    """An op that changes a tile's length along `axis`."""
+
+    axis: Literal[0, 1] = setting()
+
+    def check_lengths(self, short: SSAValue, long: SSAValue, factor: int) -> None:
+        shape = [size * factor if axis == self.axis else size for axis, size in enumerate(shape_of(short))]
+        require(len(shape) == 2 and long.type == tile_type(shape, dtype_of(short)), "the tiles' types do not agree")
+
+
+@define
+class RepeatOp(_ResizingOp):
+    """Each element so many `times` over: `a, b` becomes `a, a, b, b`."""
+
+    name = "kernel.repeat"
+
+    source = operand_def(TileType)
+    result = result_def(TileType)
+    times: int = setting()
+
+    def check(self) -> None:
+        self.check_lengths(self.source, self.result, self.times)
+
+
+@define
+class InterleaveOp(_ResizingOp):
+    """The elements of two tiles in turn: `a, b` and `c, d` become `a, c, b, d`."""
+
+    name = "kernel.interleave"
+
+    even = operand_def(TileType)
+    odd = operand_def(TileType)
+    result = result_def(TileType)
+
+    def check(self) -> None:
+        for part in self.operands:
+            self.check_lengths(part, self.result, 2)
+
+
+@define
+class DealOp(_ResizingOp):
+    """The inverse of `interleave`."""
+
+    name = "kernel.deal"
+
+    source = operand_def(TileType)
+    even = result_def(TileType)
+    odd = result_def(TileType)
+
+    def check(self) -> None:
+        for part in self.results:
+            self.check_lengths(part, self.source, 2)
+
+
 @define
 class DotOp(_PureOp):
-    """`accumulator + left @ right` in f32, summed in any order. With `tf32`, f32 operands may lose 13 bits."""
+    """`accumulator + left @ right` in f32, summed in any order. With `tf32`, f32 operands may be rounded to 11 bits."""
 
     name = "kernel.dot"
 
@@ -419,7 +473,7 @@ KERNEL = Dialect(
     [
         *(FuncOp, ProgramIdOp, RangeOp, BroadcastOp, LoadOp, StoreOp, AtomicOp, PrefetchOp, FlagOp),
         *(SharedOp, BarrierOp, ReduceOp, ScanOp, SortOp, ExtractOp, OpaqueOp, PublishOp, LookbackOp),
-        *(TransposeOp, DotOp),
+        *(TransposeOp, RepeatOp, InterleaveOp, DealOp, DotOp),
     ],
     [BufferType, TileType],
 )

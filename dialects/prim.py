@@ -17,7 +17,7 @@ from ..ir.dtypes import DType, Number
 from ..ir.literals import LiteralAttr
 from ..ir.op import Op, define, require, setting
 from ..ir.symbolic import Index, Size, dims, free_symbols, gathered, is_size_symbol, is_symbolic
-from ..ir.types import NumberType, TensorType, dtype_of, shape_of
+from ..ir.types import NumberType, TensorType, dtype_of, shape_of, type_of
 from .calls import CallOp
 from .scalar import ElementwiseOp, check_combine
 
@@ -192,9 +192,13 @@ class SortOp(SweepOp):
 
 
 class CombiningOp(SweepOp):
-    """A sweep that combines the elements of one or more tensors of equal shape by a region."""
+    """A sweep that combines the elements of one or more tensors of equal shape by a region.
+
+    `keeps_identity` promises that the inputs come out as the identity where loads past the end of a row give zero.
+    """
 
     combine = region_def("single_block")
+    keeps_identity: bool = setting(False)
     traits = traits_def(Pure(), IsolatedFromAbove())
 
     def check_sweep(self, identity: list[Number] | None) -> None:
@@ -248,6 +252,43 @@ class ScanOp(CombiningOp):
     def check(self) -> None:
         self.check_sweep(self.identity)
         require(all(shape_of(value) == shape_of(self.inputs[0]) for value in self.outputs), "shapes must agree")
+
+
+@define
+class MatmulOp(PureOp):
+    """`left[..., m, k] * right[..., k, n]`, summed over `k` in any order. 16-bit operands give f32.
+
+    With `tf32`, f32 operands may be rounded to 11 bits first. A product that is `fused` is left to a kernel of ours.
+
+    Two findings have an entry for each operand. `keeps_zero` promises that it comes out as zero where loads past the
+    end of `k` give zero. `needs_upcast` says that it would not have the same bits if it were computed in 16.
+    """
+
+    name = "prim.matmul"
+
+    left = operand_def(TensorType)
+    right = operand_def(TensorType)
+    result = result_def(TensorType)
+    tf32: bool = setting(False)
+    fused: bool = setting(False)
+    keeps_zero: list[bool] | None = setting(None)
+    needs_upcast: list[bool] | None = setting(None)
+
+    @property
+    def depth(self) -> Size:
+        return shape_of(self.left)[-1]
+
+    def check(self) -> None:
+        shape, dtype = shape_of(self.result), dtype_of(self.left)
+        require(len(shape) >= 2 and len(shape_of(self.left)) == len(shape), "multiplies matrices, or batches of them")
+        *batch, rows, columns = shape
+        expected = [(*batch, rows, self.depth), (*batch, self.depth, columns)]
+        require(list(map(shape_of, self.operands)) == expected, "the sizes do not agree")
+        is_float = dtype.is_float and dtype.is_computable
+        require(is_float and dtype_of(self.right) is dtype, "the operands must be floats of one dtype")
+        require(dtype_of(self.result) is dtype.math_type, f"the result must be {dtype.math_type}")
+        findings = [finding for finding in (self.keeps_zero, self.needs_upcast) if finding is not None]
+        require(all(len(finding) == 2 for finding in findings), "a finding has an entry for each operand")
 
 
 @define
@@ -325,6 +366,10 @@ class FusedOp(Op):
         assert self.block.last_op is not None
         return [value.owner for value in self.block.last_op.operands if isinstance(value.owner, StoreOp)]
 
+    @property
+    def product(self) -> MatmulOp | None:
+        return next((op for op in self.block.ops if isinstance(op, MatmulOp)), None)
+
     def check(self) -> None:
         last = self.block.last_op
         require(isinstance(last, YieldOp) and len(self.stores) == len(last.operands), "must yield materialized values")
@@ -337,6 +382,10 @@ class FusedOp(Op):
             require(in_place or not isinstance(op, ScatterOp), "a scatter must alone use an argument, and be yielded")
         sweeps = any(isinstance(op, SweepOp) for op in self.block.ops)
         require(self.length is not None or not sweeps, "needs a length for its reductions and scans")
+        if self.product is not None:
+            others = [op for op in self.block.ops if isinstance(op, MatmulOp | ScatterOp) and op is not self.product]
+            is_alone = self.length is None and not others and self.rows == type_of(self.product.result).numel
+            require(is_alone, "a product's kernel runs over its result, with no other product, sweep or scatter")
         _check_expressions([self.rows, self.length or 1], ())
 
 
@@ -354,7 +403,7 @@ class FusionOp(FusedOp):
         require(self.result_types == tuple(op.result.type for op in self.stores), "must yield the results' types")
 
 
-Strategy = Literal["flat", "grid", "bins", "block", "cluster", "loop", "serial", "split"]
+Strategy = Literal["flat", "grid", "bins", "block", "cluster", "loop", "serial", "split", "product"]
 
 
 @define
@@ -372,8 +421,11 @@ class KernelOp(FusedOp):
     - `loop`: a block walks along its rows, and may `prefetch` that many tiles ahead.
     - `serial`: each thread scans rows of its own, one element after another. The rows are cut into groups of `width`.
     - `split`: a scan with a block for each tile, which looks back at the totals of earlier tiles, `window` at a time.
+    - `product`: a block makes a `tile` of a product's result, and takes `depth` steps of its sum at a time. If
+      `transposed`, the right operand is the first of each `dot`. An operand that packs elements along the sum is
+      computed as one tile for each place in a pack; these are `interleaved`, or else the other operand is dealt out.
 
-    `registers` and `run` are passed on to the `kernel.func`.
+    `registers`, `run` and `stages` are passed on to the `kernel.func`.
     """
 
     name = "prim.kernel"
@@ -391,6 +443,10 @@ class KernelOp(FusedOp):
     copies: Literal[1, 2, 4, 8, 16, 32] = setting(1)
     registers: int | None = setting(None)
     run: Literal[8, 16] | None = setting(None)
+    depth: Literal[16, 32, 64, 128, 256, 512] = setting(64)
+    stages: int | None = setting(None)
+    transposed: bool = setting(False)
+    interleaved: bool = setting(False)
 
     def check(self) -> None:
         super().check()
@@ -399,7 +455,10 @@ class KernelOp(FusedOp):
         require(self.window > 1, "the window must be at least 2")
         require((self.strategy == "cluster") == (self.cluster > 1), "the cluster strategy, and no other, has a cluster")
         if self.strategy is not None:
-            is_map = self.strategy in ("flat", "grid", "bins")
+            is_product = self.strategy == "product"
+            require(is_product == (self.product is not None), "a product, and nothing else, takes that strategy")
+            require(not is_product or min(self.tile) >= 16, "a product's tile is at least 16 by 16")
+            is_map = self.strategy in ("flat", "grid", "bins", "product")
             require(is_map == (self.length is None), "the strategy does not suit the ops")
         has_width = self.strategy in ("grid", "serial") or (self.strategy == "bins" and self.width is not None)
         require(has_width == (self.width is not None), "grid and serial need a width, and only bins may have one too")
@@ -409,7 +468,7 @@ class KernelOp(FusedOp):
 PRIM = Dialect(
     "prim",
     [
-        *(ViewOp, PadOp, GatherOp, ScatterOp, IotaOp, ReduceOp, ScanOp, SortOp),
+        *(ViewOp, PadOp, GatherOp, ScatterOp, IotaOp, ReduceOp, ScanOp, SortOp, MatmulOp),
         *(MaterializeOp, PrimCallOp, FusionOp, KernelOp, YieldOp),
     ],
     [TensorType, NumberType, LiteralAttr],

@@ -112,7 +112,8 @@ class TableOp(ElementwiseOp):
         super().check()
         dtype = dtype_of(self.operands[0])
         require(all(dtype_of(operand) is dtype for operand in self.operands), "operands must have one dtype")
-        require(dtype.kind in spec.kinds and dtype.math_type is dtype, f"does not take {dtype}; cast it first")
+        is_taken = dtype.kind in spec.kinds and (dtype.math_type is dtype or spec.narrow)
+        require(is_taken, f"does not take {dtype}; cast it first")
         require(dtype_of(self.result) is (DType.i1 if spec.predicate else dtype), "the result has the wrong dtype")
 
 

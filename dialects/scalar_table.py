@@ -1,7 +1,8 @@
 """The table of scalar ops. Op classes, interpretation, emission and tests all come from it.
 
-Operands have one dtype, and floats have at least 32 bits: promotion and rounding are casts in the IR. Spellings are
-Python expressions over the operands `a`, `b` and `c`. They are text so that reading the table imports no back end.
+Operands have one dtype, and floats have at least 32 bits unless the op is `narrow`: promotion and rounding are casts in
+the IR. Spellings are Python expressions over the operands `a`, `b` and `c`. They are text so that reading the table
+imports no back end.
 """
 
 from collections.abc import Mapping
@@ -25,6 +26,7 @@ class ScalarSpec:
     stepwise: bool = False  # the last bit of a float operand can make the result jump
     triton_fast: str | None = None  # for f32, within 2 ulp; used unless the op is marked `exact`
     cutedsl_fast: Mapping[str, str] = field(default_factory=dict)  # likewise, by dtype
+    narrow: bool = False  # it also takes 16-bit floats, and then gives what rounding its f32 result would
     cost: int = 1  # roughly, in instructions
 
 
@@ -61,7 +63,8 @@ def _comparison(name: str, operator: str) -> ScalarSpec:
 
 def _extremum(name: str, function: str) -> ScalarSpec:
     triton = {"float": f"tl.{function}(a, b, tl.PropagateNan.ALL)", "int": f"tl.{function}(a, b)"}
-    return ScalarSpec(name, 2, NUMBER, f"torch.{function}(a, b)", triton, f"sw.{function}(a, b)")
+    triton["bf16"] = f"{triton['float']}.to(tl.bfloat16)"
+    return ScalarSpec(name, 2, NUMBER, f"torch.{function}(a, b)", triton, f"sw.{function}(a, b)", narrow=True)
 
 
 def _approximation(name: str, function: str, instruction: str) -> ScalarSpec:
@@ -74,8 +77,8 @@ def _approximation(name: str, function: str, instruction: str) -> ScalarSpec:
 _SAFE_DIVISOR = "torch.where((b == 0) | (b.long() == -1), 1, b)"
 
 _SPECS = [
-    _infix("add", NUMBER, "+"),
-    _infix("sub", NUMBER, "-"),
+    _infix("add", NUMBER, "+", narrow=True),
+    _infix("sub", NUMBER, "-", narrow=True),
     ScalarSpec(
         "mul",
         2,
@@ -84,10 +87,11 @@ _SPECS = [
         "a * b",
         {"float": "sw.ptx('mul.rn', a, b)", "int": "a * b"},
         cutedsl_fast={"f32": "a * b", "f64": "a * b"},
+        narrow=True,
     ),
     # Triton's -a is 0 - a, which loses the sign of zero.
-    ScalarSpec("neg", 1, NUMBER, "-a", {"float": "a * -1.0", "int": "-a"}, "-a"),
-    ScalarSpec("abs", 1, NUMBER, "a.abs()", "tl.abs(a)", "sw.abs(a)"),
+    ScalarSpec("neg", 1, NUMBER, "-a", {"float": "a * -1.0", "int": "-a"}, "-a", narrow=True),
+    ScalarSpec("abs", 1, NUMBER, "a.abs()", "tl.abs(a)", "sw.abs(a)", narrow=True),
     ScalarSpec(
         "div",
         2,

@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from ..dialects import prim, scalar
+from ..dialects.inline_asm import InlineAsmOp
 from ..ir.layout import compose, offset_of, unflatten
-from ..ir.ranges import Ranges
+from ..ir.ranges import Ranges, linear_terms
 from ..ir.symbolic import Index, Shape, Size, dims, free_symbols, multiply, product, substitute, symbol
 from ..ir.types import TensorType, shape_of, type_of
 
 # A kernel runs over rows, and along each row if it reduces or scans.
 ROW, ALONG = symbol("row"), symbol("along")
+DEPTH = symbol("depth")  # the step of a product's sum
 _DEEPEST = 64  # ops behind a value that `varying_dims` looks through
 
 
@@ -25,6 +27,29 @@ def is_fusible(op: object) -> bool:
 def read_operands(op: Operation) -> Sequence[SSAValue]:
     """All operands but a scatter's target, which a kernel overwrites without reading."""
     return op.operands[isinstance(op, prim.ScatterOp) :]
+
+
+def cost_of(op: Operation) -> int:
+    """Roughly, in instructions for each element."""
+    if isinstance(op, InlineAsmOp):
+        return op.cost
+    return op.SPEC.cost if isinstance(op, scalar.TableOp) else int(bool(op.operands))
+
+
+def ops_behind(value: SSAValue, is_leaf: Callable[[SSAValue], bool]) -> list[Operation]:
+    """The ops that compute a value from leaves, each after its operands."""
+    ordered: dict[Operation, None] = {}
+    pending = [] if is_leaf(value) else [value.owner]
+    while pending:
+        op = pending[-1]
+        assert isinstance(op, Operation)
+        missing = [operand.owner for operand in op.operands if not is_leaf(operand) and operand.owner not in ordered]
+        if missing:
+            pending += missing
+        else:
+            ordered[op] = None
+            pending.pop()
+    return list(ordered)
 
 
 def kernel_ranges(ranges: Ranges, rows: Size, length: Size | None) -> Ranges:
@@ -67,6 +92,8 @@ def trace_reads(
             reads.append(item)
         elif isinstance(op, prim.SweepOp):
             pending += [(operand, ranges.simplify_all(swept_index(op, index, ALONG))) for operand in op.operands]
+        elif isinstance(op, prim.MatmulOp):
+            pending += [(op.right, (*index[:-2], DEPTH, index[-1])), (op.left, (*index[:-1], DEPTH))]
         elif isinstance(op, prim.IndexedOp):
             pending += [(operand, index) for operand in op.operands[1:]]
             pending.append((op.source, ranges.simplify_all(compose(tuple(op.index), index))))
@@ -99,6 +126,11 @@ def varying_dims(value: SSAValue) -> frozenset[int]:
         return known[value]
 
     return visit(value, 0)
+
+
+def is_linear_in(offset: Size, variable: Size) -> bool:
+    """Whether an offset moves by the same step, which is not zero, each time that `variable` does."""
+    return [atom for atom in linear_terms(offset) if variable in free_symbols(atom)] == [variable]
 
 
 def dims_in(expressions: Sequence[Size], rank: int) -> set[int]:
@@ -156,4 +188,4 @@ def sweeps_memory_in_order(op: prim.SweepOp, sizes: Ranges) -> bool:
 
 
 def is_sweep_or_stored(value: SSAValue) -> bool:
-    return not is_fusible(value.owner) or isinstance(value.owner, prim.SweepOp | prim.StoreOp)
+    return not is_fusible(value.owner) or isinstance(value.owner, prim.SweepOp | prim.MatmulOp | prim.StoreOp)

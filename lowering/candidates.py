@@ -10,9 +10,12 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Region
 
 from ..dialects import host, prim
+from ..dialects.program import target_of
 from ..dialects.text import new_module
 from ..ir.ranges import Ranges
 from .heuristics import next_power_of_two
+from .matmul.operands import operands_of
+from .matmul.tiles import SHORTEST, ProductTile
 
 MOST_CANDIDATES = 7  # the kernel's own schedule, and six more
 _MOST_WARPS = 16
@@ -20,7 +23,7 @@ _MOST_PER_THREAD = 64  # elements; more would spill registers, and take long to 
 
 
 @dataclass(frozen=True)
-class Candidate:
+class Tiling:
     """The part of a schedule that may be tuned."""
 
     strategy: prim.Strategy
@@ -47,13 +50,40 @@ class Candidate:
         return f"{self.strategy} {self.rows}x{self.length} warps={self.warps}{window}"
 
 
+Candidate = Tiling | ProductTile
+
+
 def candidates_for(kernel: prim.KernelOp, ranges: Ranges, processors: int) -> list[Candidate]:
     """The kernel's own schedule, then others that are right for every size that its own is right for."""
-    own = Candidate.of(kernel)
+    if kernel.product is None:
+        return list(_tilings(kernel, ranges, processors))
+    own, operands = ProductTile.of(kernel), operands_of(kernel.product, ranges)
+    target = target_of(cast(ModuleOp, kernel.parent_op()))
+    others = [tile for tile in _product_neighbours(own) if _is_sensible_product(tile) and tile.fits(*operands, target)]
+    return [own, *others][:MOST_CANDIDATES]
+
+
+def _product_neighbours(own: ProductTile) -> Iterator[ProductTile]:
+    side = "columns" if own.transposed != (min(own.rows, own.columns) == SHORTEST) else "rows"
+    yield from (replace(own, stages=own.stages + 1), replace(own, stages=own.stages - 1))
+    yield replace(own, warps=2 * own.warps, **{side: 2 * getattr(own, side)})
+    yield replace(own, warps=own.warps // 2, **{side: getattr(own, side) // 2})
+    yield from (replace(own, depth=2 * own.depth), replace(own, warps=2 * own.warps))
+    yield from (replace(own, depth=own.depth // 2), replace(own, warps=own.warps // 2))
+
+
+def _is_sensible_product(tile: ProductTile) -> bool:
+    """Its sums fit in registers."""
+    is_valid = min(tile.rows, tile.columns) >= SHORTEST and tile.depth <= 512 and tile.stages > 1
+    return is_valid and 0 < tile.warps <= 8 and tile.rows * tile.columns <= 128 * 32 * tile.warps
+
+
+def _tilings(kernel: prim.KernelOp, ranges: Ranges, processors: int) -> list[Tiling]:
+    own = Tiling.of(kernel)
     width = max(ranges.hint(kernel.width or 1), 1)
     rows, length = max(ranges.hint(kernel.rows) // width, 1), max(ranges.hint(kernel.length or width), 1)
 
-    def is_sensible(other: Candidate) -> bool:
+    def is_sensible(other: Tiling) -> bool:
         if min(other.rows, other.length, other.warps) < 1 or other.warps > _MOST_WARPS or other.window < 2:
             return False
         # A tile's shape says which way each axis runs, so an axis that is tiled stays tiled.
@@ -67,7 +97,7 @@ def candidates_for(kernel: prim.KernelOp, ranges: Ranges, processors: int) -> li
     return list(dict.fromkeys([own, *filter(is_sensible, others)]))[:MOST_CANDIDATES]
 
 
-def _other_strategy(kernel: prim.KernelOp, own: Candidate, row_blocks: int, processors: int) -> Iterator[Candidate]:
+def _other_strategy(kernel: prim.KernelOp, own: Tiling, row_blocks: int, processors: int) -> Iterator[Tiling]:
     """A loop can do all that a split can, but only scans can be split."""
     sweeps = [op for op in kernel.block.ops if isinstance(op, prim.SweepOp)]
     if own.strategy == "split" and 4 * row_blocks >= processors:  # with fewer blocks a loop has no chance
@@ -76,7 +106,7 @@ def _other_strategy(kernel: prim.KernelOp, own: Candidate, row_blocks: int, proc
         yield replace(own, strategy="split", length=2 * own.length, window=max(128 // own.rows, 16))
 
 
-def _neighbours(own: Candidate) -> Iterator[Candidate]:
+def _neighbours(own: Tiling) -> Iterator[Tiling]:
     """The likeliest first. A `block` tile keeps its length, which holds the longest row that the host sends it."""
     if own.strategy == "cluster":  # its tiles must go on holding a row, and its threads are at their most registers
         yield replace(own, warps=2 * own.warps)

@@ -46,7 +46,7 @@ class Outline(ModulePass):
 
 def _describe(fusion: prim.FusionOp) -> str:
     kinds = {type(op) for op in fusion.block.ops}
-    named = (prim.ScatterOp, prim.SortOp, prim.ScanOp, prim.ReduceOp)
+    named = (prim.MatmulOp, prim.ScatterOp, prim.SortOp, prim.ScanOp, prim.ReduceOp)
     kind = next((each.name.removeprefix("prim.") for each in named if each in kinds), "map")
     return f"{kind}_{fusion.stores[-1].result.name_hint or 'result'}"
 

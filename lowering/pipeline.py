@@ -6,8 +6,11 @@ from .cutedsl.distribute import Distribute
 from .cutedsl.splice import SpliceHooks
 from .decompose import Decompose
 from .fuse import Fuse
+from .matmul import ChooseMatmul
 from .outline import Outline
 from .plan_memory import PlanMemory
+from .prologues.analyze import AnalyzePrologues, NarrowPrologues
+from .prologues.packed import PackConversions
 from .roundings import ElideRoundings, PinRoundings
 from .scatter import ChooseScatter, LowerScatter, PartitionScatter
 from .schedule import Schedule
@@ -23,18 +26,22 @@ _IN_ORDER: tuple[type[ModulePass], ...] = (
     PartitionScatter,
     LowerScatter,
     PinRoundings,
+    ChooseMatmul,
     SplitReductions,
     Fuse,
     ElideRoundings,
+    AnalyzePrologues,
+    NarrowPrologues,
     Outline,
     Schedule,
     WriteInPlace,
     Tile,
+    PackConversions,
     Distribute,
     SpliceHooks,
     PlanMemory,
 )
-_REQUIRED = (Decompose, LowerScatter, Fuse, Outline, Schedule, Tile, Distribute, SpliceHooks)
+_REQUIRED = (Decompose, LowerScatter, ChooseMatmul, Fuse, Outline, Schedule, Tile, Distribute, SpliceHooks)
 PASSES = {step.name: step for step in _IN_ORDER}
 
 

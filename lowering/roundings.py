@@ -36,6 +36,8 @@ class PinRoundings(ModulePass):
                 is_pinned = self.everywhere or not observed.isdisjoint(inner.results)
                 if is_pinned:
                     _pin(inner)
+                if isinstance(inner, prim.MatmulOp):  # the order of its sum moves the last bits anyway
+                    continue
                 if is_pinned or _observes_rounding(inner):
                     observed.update(value for value in inner.operands if dtype_of(value).is_float)
 

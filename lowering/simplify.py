@@ -18,6 +18,7 @@ from ..ir.ranges import Ranges, linear_terms
 from ..ir.remarks import remark
 from ..ir.symbolic import dims
 from ..ir.types import dtype_of, shape_of
+from .evaluate import constant_behind
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,12 @@ def _fold_scalar(op: Operation) -> SSAValue | Operation | None:
         return _fold_cast(op)
     if isinstance(op, scalar.SelectOp) and (condition := scalar.constant_of(op.condition)) is not None:
         return op.if_true if condition else op.if_false
+    if (
+        isinstance(op, scalar.TableOp)
+        and not dtype_of(op.operands[0]).is_float
+        and (known := constant_behind(op.result)) is not None
+    ):
+        return scalar.constant(known, dtype_of(op.result), op.result.type)
     if isinstance(op, scalar.TableOp) and len(op.operands) == 2:
         identities = _RIGHT_IDENTITIES if dtype_of(op.result).is_float else _INTEGER_IDENTITIES
         right = scalar.constant_of(op.operands[1])

@@ -17,13 +17,14 @@ from .cutedsl import ENTRY, toolchain
 from .cutedsl.objects import compile_object
 from .parallel import build_each
 from .report import ALIGNMENT, Kernel
+from .wgmma import with_private_operands
 
 WARP_SIZE = 32
 # LLVM ends the process at an architecture that it does not know.
 ARCHITECTURES = (70, 75, 80, 86, 87, 89, 90, 100, 101, 103, 110, 120, 121)
 
 _FIXED_OPTIONS = {"enable_reflect_ftz": False}  # eager keeps denormals in its math functions
-_ENTRY_FORMAT = 2
+_ENTRY_FORMAT = 3
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,7 @@ def _compile(kernel: Kernel, path: Path, arch: int, unaligned: tuple[int, ...]) 
         target = GPUTarget("cuda", arch, WARP_SIZE)
         options = kernel.options | _FIXED_OPTIONS
         compiled: Any = triton.compile(source, target=target, options=options)
-        if (ptx := without_packed_integers(compiled.asm["ptx"])) != compiled.asm["ptx"]:
+        if (ptx := with_private_operands(without_packed_integers(compiled.asm["ptx"]))) != compiled.asm["ptx"]:
             write_entry(path.with_suffix(".ptx"), ptx.encode())
             options |= {"ir_override": str(path.with_suffix(".ptx"))}
             compiled = triton.compile(source, target=target, options=options)

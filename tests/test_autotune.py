@@ -7,7 +7,7 @@ from harness import check, forcing, on_device
 from stepwell import compiler
 from stepwell.dialects import prim
 from stepwell.dialects.program import ranges_of, top_level
-from stepwell.lowering.candidates import MOST_CANDIDATES, Candidate, candidates_for
+from stepwell.lowering.candidates import MOST_CANDIDATES, Tiling, candidates_for
 from stepwell.runtime.tuning import scratch_for
 from stepwell.tools.cli import main
 from torch.export import Dim
@@ -130,7 +130,7 @@ def test_loop_and_split_are_exchanged_where_that_is_legal(function, strategy, ot
     stepwell.run_passes(module, forcing(strategy, (1, 1024))[:2])
     (kernel,) = top_level(module, prim.KernelOp)
     own, *rest = candidates_for(kernel, ranges_of(module), 132)
-    assert own == Candidate.of(kernel) and {other.strategy for other in rest} - {strategy} == others
+    assert own == Tiling.of(kernel) and {other.strategy for other in rest} - {strategy} == others
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,10 @@ class Group:
     space: Space
     orders: dict[Node, Order]
 
+    @property
+    def is_map(self) -> bool:
+        return self.space.length is None and not any(isinstance(node.op, prim.MatmulOp) for node in self.orders)
+
 
 Step = Group | Operation
 
@@ -89,7 +93,7 @@ class _Planner:
                 name = producer.results[0].name_hint or f"the result of {producer.name}{made}"
                 source = source_of(node.op) or source_of(producer)
                 remark("fuse", f"{name} is stored and read back: {refusal}", source, kind="unfused")
-        for value, index in node.reads:
+        for value, index in () if isinstance(node.op, prim.MatmulOp) else node.reads:
             # Two readers of a tensor share its loads, which is worth a constraint only if the tensor is a large one.
             if 2 * self.ranges.hint(type_of(value).numel) >= self.ranges.hint(product(node.shape)):
                 for sibling, at in self.readers[value]:
@@ -109,8 +113,8 @@ class _Planner:
         assert isinstance(first, Group) and isinstance(second, Group)
         if first is second:
             return None
-        # The group that sweeps, or else the larger, keeps its placements.
-        kept, moved = sorted((first, second), key=lambda group: (group.space.length is None, -len(group.orders)))
+        # The group that sweeps or multiplies, or else the larger, keeps its placements.
+        kept, moved = sorted((first, second), key=lambda group: (group.is_map, -len(group.orders)))
         members = [*kept.orders, *moved.orders]
         if not all(map(kept.space.admits, moved.orders)):
             return "its user runs over another shape"
@@ -143,6 +147,11 @@ class _Planner:
             if scatter.target.owner in ops or any(scatter.result in node.needs for node in members):
                 return "a scatter writes anywhere in its target, so that must be whole before it and after"
         sweeps = [op for op in ops if isinstance(op, prim.SweepOp)]
+        for node in (node for node in members if isinstance(node.op, prim.MatmulOp)):
+            if any(value.owner in ops for value in node.needs):
+                return "a product reads whole rows and columns of its operands"
+            if sweeps or any(isinstance(op, prim.MatmulOp | prim.ScatterOp) for op in ops - {node.op}):
+                return "a product shares its kernel only with pointwise ops"
         binned = [op for op in ops if isinstance(op, prim.ScatterOp) and op.strategy == "bins"]
         if (binned or any(isinstance(op, prim.SortOp) for op in sweeps)) and len(sweeps) + len(binned) > 1:
             return "a sort, or a scatter into bins, needs a schedule of its own"

@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects import host, prim, scalar
-from ...dialects.inline_asm import InlineAsmOp
 from ...ir.builder import Builder, erase_unused, replace
 from ...ir.layout import Order, dense_strides, memory_order, offset_of
 from ...ir.ranges import Ranges
 from ...ir.symbolic import Index, Shape, dims
 from ...ir.types import dtype_of, shape_of, type_of
-from ..accesses import Access, is_fusible, read_operands, trace_reads
+from ..accesses import Access, cost_of, is_fusible, read_operands, trace_reads
 
 _CHEAP = 32  # instructions worth repeating to save a trip through memory
 _HEAVIEST = 400  # instructions in one node, so that no kernel grows without bound
@@ -97,12 +96,6 @@ def _computes(op: Operation) -> bool:
     return is_fusible(op) and bool(op.operands) and not _is_free(op) and not isinstance(op, prim.StoreOp)
 
 
-def _cost_of(op: Operation) -> int:
-    if isinstance(op, InlineAsmOp):
-        return op.cost
-    return op.SPEC.cost if isinstance(op, scalar.TableOp) else int(bool(op.operands))
-
-
 def _is_free(op: Operation) -> bool:
     """Views and widening casts: it is always better to keep their source than their result."""
     is_widening = isinstance(op, scalar.CastOp) and dtype_of(op.result).bits > dtype_of(op.source).bits
@@ -139,7 +132,7 @@ def find_nodes(block: Block, ranges: Ranges) -> dict[Operation, Node]:
     nodes: dict[Operation, Node] = {}
     cones: dict[SSAValue, _Cone] = {}
     for op in ops:
-        result, cone = op.results[0], _Cone(_cost_of(op))
+        result, cone = op.results[0], _Cone(cost_of(op))
         for operand in dict.fromkeys(op.operands):
             inner = cones.get(operand) or _Cone(0, {operand: elements(operand) * dtype_of(operand).itemsize})
             cone.cost += inner.cost
@@ -158,7 +151,7 @@ def find_nodes(block: Block, ranges: Ranges) -> dict[Operation, Node]:
         is_worth_keeping = (
             (is_repeated or is_spread or is_large or is_between_sweeps) and not _is_free(op) and elements(result) > 0
         )
-        if is_worth_keeping or isinstance(op, prim.SweepOp | prim.StoreOp):
+        if is_worth_keeping or isinstance(op, prim.SweepOp | prim.MatmulOp | prim.StoreOp):
             nodes[op] = _make_node(op, cone.cost, nodes, ranges)
         else:
             cones[result] = cone
@@ -173,7 +166,7 @@ def _make_node(op: Operation, cost: int, nodes: dict[Operation, Node], sizes: Ra
     reads = trace_reads(roots, ranges, lambda value: value.owner in nodes or not is_fusible(value.owner))
 
     # As in eager, a result is laid out like the first operand that has all its dimensions.
-    layouts = [type_of(op.result).strides] if isinstance(op, prim.MaterializeOp) else []
+    layouts = [type_of(op.result).strides] if isinstance(op, prim.MaterializeOp | prim.MatmulOp) else []
     for value, at in reads if not layouts and len(shape) > 1 else ():
         strides = nodes[value.owner].strides(value) if value.owner in nodes else type_of(value).strides  # type: ignore[index]
         access = Access(type_of(value), offset_of(at, strides), is_store=False)

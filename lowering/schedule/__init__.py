@@ -15,6 +15,7 @@ from ...ir.remarks import remark
 from ..outline import unused_name
 from .choice import Choice, Workload
 from .maps import choose_map
+from .products import choose_product
 from .scatters import choose_for_scatter
 from .sweeps import choose_sweep
 
@@ -49,6 +50,8 @@ class Schedule(ModulePass):
 
 
 def _choose(work: Workload) -> list[Choice]:
+    if work.kernel.product is not None:
+        return choose_product(work, work.kernel.product)
     if choice := choose_for_scatter(work):
         return [choice]
     return [choose_map(work)] if work.kernel.length is None else choose_sweep(work)

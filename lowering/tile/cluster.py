@@ -24,5 +24,5 @@ class Cluster(InBlock):
         self._along = self._position(writer.apply("mul", named(rank, "rank"), self.tile_length))
 
     def reduce(self, op: prim.ReduceOp, inputs: Values, phase: int) -> Values:
-        values = self._full(self._or_identity(inputs, op.identity, self._along))
+        values = self._full(self._masked(op, inputs, self._along))
         return self.writer.sweep(kernel.ReduceOp, values, op.combine, cluster=True)

@@ -21,13 +21,14 @@ from .bins import Bins
 from .cluster import Cluster
 from .indices import Bound, Indices, variables_in
 from .loop import Loop
+from .product import Product
 from .serial import Serial
 from .split import Split
 from .strategy import Flat, Grid, Strategy
 from .sweep import InBlock, Sweep
 from .writer import Values, Writer, named
 
-STRATEGIES: dict[str, type[Strategy]] = {"flat": Flat, "grid": Grid, "bins": Bins}
+STRATEGIES: dict[str, type[Strategy]] = {"flat": Flat, "grid": Grid, "bins": Bins, "product": Product}
 STRATEGIES |= {"block": InBlock, "cluster": Cluster, "loop": Loop, "serial": Serial, "split": Split}
 Guard = tuple[Bound, ...]  # from the pads and gathers on the way: the lanes in which a value is needed
 
@@ -69,6 +70,7 @@ class _Elements:
     def build(self) -> TiledKernel:
         op, strategy = self.op, self.strategy
         self._check_schedule()
+        strategy.prepare(lambda value, index: self.at(value, index, ()))
         # All loads come before all stores, so that none waits behind one that it might alias.
         writes = [
             self._prepare_store(store, buffer, phase)
@@ -77,6 +79,7 @@ class _Elements:
         ]
         for write in writes:
             write()
+        self.writer.earliest = 0  # a flag is raised in the loop that finds its fault
         for condition in self._bad_indices.values():
             self.writer.add(kernel.FlagOp.make([self.fault_flag, condition]))
         body = strategy.finish()
@@ -203,6 +206,9 @@ class _Elements:
             return [self.writer.cast(self.indices.value(expression), dtype_of(value))]
         if isinstance(op, prim.SweepOp):
             return self._sweep(op, index)
+        if isinstance(op, prim.MatmulOp):
+            assert isinstance(self.strategy, Product)
+            return [self.strategy.result_at(index)]
         assert isinstance(op, prim.IndexedOp)
         if isinstance(op, prim.GatherOp):
             return [self._gather(op, index, guard)]
@@ -213,7 +219,7 @@ class _Elements:
 
     def _load(self, tensor: BlockArgument, index: Index, guard: Guard) -> Values:
         def load(offset: SSAValue, *mask: SSAValue) -> Values:
-            return [self.writer.load(self.inputs[tensor], offset, *mask)]
+            return [self.writer.load(self.inputs[tensor], offset, *mask, zeroed=self.strategy.zeroes_loads)]
 
         ranges = self.indices.ranges
         offset = ranges.simplify(offset_of(index, type_of(tensor).strides))
@@ -222,7 +228,8 @@ class _Elements:
             self.strategy.prefetch(self.inputs[tensor], offset)
         if guard and not ranges.proves_le(1, type_of(tensor).numel):  # in an empty tensor, no offset is safe
             bounds = self.indices.relevant(variables_in(*index).union(*(bound.variables for bound in guard)), guard)
-        return self._access(tensor, index, bounds, load)
+        own = self.strategy.load(self.inputs[tensor], offset, bounds)
+        return [own] if own else self._access(tensor, index, bounds, load)
 
     def _pad(self, op: prim.PadOp, index: Index, source_index: Index, guard: Guard) -> SSAValue:
         ranges, sizes = self.indices.ranges, shape_of(op.source)

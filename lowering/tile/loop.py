@@ -70,7 +70,7 @@ class Loop(Sweep):
         return [writer.define(value, loop.stage + 1) for value in results]
 
     def reduce(self, op: prim.ReduceOp, inputs: Values, phase: int) -> Values:
-        writer, values = self.writer, self._or_identity(inputs, op.identity, self.along(phase))
+        writer, values = self.writer, self._masked(op, inputs, self.along(phase))
         shapes = carried_shapes(op.combine.block, [shape_of(value) for value in values])
         by_lane = self._carry(phase, op, shapes, lambda carried: writer.combine(op.combine, carried, values))
         return writer.sweep(kernel.ReduceOp, self._full(by_lane), op.combine)

@@ -1,5 +1,7 @@
 """How the blocks of a kernel share its positions, and the two strategies for kernels that neither reduce nor scan."""
 
+from collections.abc import Callable
+
 from xdsl.ir import Block, SSAValue
 
 from ...dialects import kernel, prim
@@ -7,9 +9,9 @@ from ...ir.dtypes import DType
 from ...ir.errors import StepwellError
 from ...ir.op import source_of
 from ...ir.ranges import exact_quotient
-from ...ir.symbolic import Size, ceildiv, multiply
+from ...ir.symbolic import Index, Size, ceildiv, multiply
 from ...ir.types import dtype_of, scalar_type, shape_of, tile_type
-from .indices import Indices
+from .indices import Bound, Indices
 
 
 class Strategy:
@@ -18,6 +20,7 @@ class Strategy:
     grid: Size
     row: Size
     workspace: Size | None = None  # in words
+    zeroes_loads = False  # whether masked lanes must load zero
     longest: int | None = None  # of the rows, where a strategy holds them whole
 
     def __init__(self, op: prim.KernelOp, indices: Indices, workspace: SSAValue, block: SSAValue | None = None) -> None:
@@ -34,6 +37,13 @@ class Strategy:
 
     def start(self) -> None:
         raise NotImplementedError
+
+    def prepare(self, at: Callable[[SSAValue, Index], SSAValue]) -> None:
+        """Called before any store is built, with the function that gives a value at an index."""
+
+    def load(self, buffer: SSAValue, offset: Size, bounds: list[Bound]) -> SSAValue | None:
+        """A load in a form of the strategy's own, or None for the usual one."""
+        return None
 
     def phases(self, first: int) -> range:
         """The phases in which to store a result that is known from the phase `first` on."""

@@ -36,6 +36,10 @@ class Sweep(Strategy):
     def row_blocks(self) -> Size:
         return ceildiv(self.op.rows, self.tile_rows)
 
+    @property
+    def zeroes_loads(self) -> bool:  # type: ignore[override]
+        return any(isinstance(op, prim.CombiningOp) and op.keeps_identity for op in self.op.block.ops)
+
     def _start_rows(self, block: SSAValue) -> None:
         self.row = self._axis("row", block, (self.tile_rows, 1), self.op.rows)
         directions = {op.reverse for op in self.op.block.ops if isinstance(op, prim.ScanOp)}
@@ -106,6 +110,10 @@ class Sweep(Strategy):
     def _full(self, values: Values) -> Values:
         return [self.writer.broadcast(value, self.shape) for value in values]
 
+    def _masked(self, op: prim.ReduceOp | prim.ScanOp, inputs: Values, along: Size) -> Values:
+        """The inputs of a sweep, with its identity in the lanes outside the row."""
+        return inputs if op.keeps_identity else self._or_identity(inputs, op.identity, along)
+
     def _or_identity(self, values: Values, identity: list | None, along: Size) -> Values:
         """`values`, with the identity, if there is one, in the lanes outside the row."""
         writer, bounds = self.writer, self.indices.relevant(frozenset([along]))
@@ -137,7 +145,7 @@ class Sweep(Strategy):
 
     def _scan_input(self, op: prim.ScanOp, inputs: Values, along: Size) -> Values:
         # Lanes past the end of the row reach no valid result, but those that a shift puts before its start would.
-        return self._full(self._or_identity(inputs, op.identity if self.vector > 1 else None, along))
+        return self._full(self._masked(op, inputs, along) if self.vector > 1 else inputs)
 
     def _scan_tile(self, op: prim.ScanOp, values: Values, along: Size) -> Values:
         def plain() -> Values:
@@ -187,7 +195,7 @@ class InBlock(Sweep):
         return self._along
 
     def reduce(self, op: prim.ReduceOp, inputs: Values, phase: int) -> Values:
-        values = self._full(self._or_identity(inputs, op.identity, self._along))
+        values = self._full(self._masked(op, inputs, self._along))
         return self.writer.sweep(kernel.ReduceOp, values, op.combine)
 
     def scan(self, op: prim.ScanOp, inputs: Values, phase: int) -> Values:

@@ -23,6 +23,7 @@ class Writer:
     def __init__(self) -> None:
         self.stages: dict[int, Block] = {0: Block()}
         self.location: LocationAttr = UnknownLoc()
+        self.earliest = 0  # the stage that new ops go to at the least
         self._stage_of: dict[SSAValue, int] = {}
         self._written: ChainMap[Hashable, Operation] = ChainMap()
         self._nested: Block | None = None
@@ -41,7 +42,9 @@ class Writer:
                 op.erase()
                 return list(self._written[key].results)
             self._written[key] = op
-        stage = max(stage, self.stage_of(*(operand for inner in op.walk() for operand in inner.operands)))
+        stage = max(
+            stage, self.earliest, self.stage_of(*(operand for inner in op.walk() for operand in inner.operands))
+        )
         op.location = self.location
         (self._nested or self.stages.setdefault(stage, Block())).add_op(op)
         return [self.define(result, stage) for result in op.results]

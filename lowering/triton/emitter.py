@@ -193,9 +193,25 @@ class _Function(FunctionPrinter):
     def _kernel_transpose(self, op: kernel.TransposeOp) -> None:
         self.define(op.result, fill("tl.trans(a)", self.of(op.source)))
 
+    def _resized(self, helper: str, op: Any, *arguments: int) -> None:
+        listed = ", ".join(["a", "b"][: len(op.operands)] + list(map(str, (*arguments, op.axis))))
+        call = fill(f"{self.file.helper(helper)}({listed})", *map(self.of, op.operands))
+        self.assign([self.declare(result, helper + "_result") for result in op.results], call)
+
+    def _kernel_repeat(self, op: kernel.RepeatOp) -> None:
+        self._resized("repeat", op, op.times)
+
+    def _kernel_interleave(self, op: kernel.InterleaveOp) -> None:
+        self._resized("interleave", op)
+
+    def _kernel_deal(self, op: kernel.DealOp) -> None:
+        self._resized("deal", op)
+
     def _kernel_dot(self, op: kernel.DotOp) -> None:
-        precision = f", input_precision='{'tf32' if op.tf32 else 'ieee'}'" * (dtype_of(op.left) is DType.f32)
-        self.define(op.result, fill(f"tl.dot(a, b, c{precision})", *map(self.of, op.operands)), "product")
+        call = "tl.dot(a, b, c)"
+        if dtype_of(op.left) is DType.f32:
+            call = f"{self.file.helper('dot_tf32')}(a, b, c)" if op.tf32 else "tl.dot(a, b, c, input_precision='ieee')"
+        self.define(op.result, fill(call, *map(self.of, op.operands)), "product")
 
     def _access(self, function: str, op: Any, *values: SSAValue | None, options: str = "") -> ast.expr:
         operands = [self.pointer(op.buffer, op.offset), *(self.of(value) for value in values if value is not None)]

@@ -77,6 +77,41 @@ def sort_row(x, BITS: tl.constexpr, THREADS: tl.constexpr):
                 x = tl.where(is_upper, tl.maximum(x, partner), tl.minimum(x, partner))
     return tl.reshape(x, [2**BITS])
 ''',
+    "repeat": """
+@triton.jit
+def repeat(x, TIMES: tl.constexpr, AXIS: tl.constexpr):
+    ROWS: tl.constexpr = x.shape[0]
+    COLUMNS: tl.constexpr = x.shape[1]
+    if AXIS == 0:
+        return tl.reshape(tl.broadcast_to(x[:, None, :], [ROWS, TIMES, COLUMNS]), [ROWS * TIMES, COLUMNS])
+    else:
+        return tl.reshape(tl.broadcast_to(x[:, :, None], [ROWS, COLUMNS, TIMES]), [ROWS, COLUMNS * TIMES])
+""",
+    "interleave": """
+@triton.jit
+def interleave(even, odd, AXIS: tl.constexpr):
+    if AXIS == 0:
+        return tl.trans(tl.interleave(tl.trans(even), tl.trans(odd)))
+    else:
+        return tl.interleave(even, odd)
+""",
+    "deal": """
+@triton.jit
+def deal(x, AXIS: tl.constexpr):
+    if AXIS == 0:
+        even, odd = tl.split(tl.reshape(tl.trans(x), [x.shape[1], x.shape[0] // 2, 2]))
+        return tl.trans(even), tl.trans(odd)
+    else:
+        return tl.split(tl.reshape(x, [x.shape[0], x.shape[1] // 2, 2]))
+""",
+    "dot_tf32": '''
+@triton.jit
+def dot_tf32(left, right, total):
+    """Tensor cores would cut the low bits off, which makes every product a little too small."""
+    left = tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,f", [left], tl.float32, is_pure=True, pack=1)
+    right = tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,f", [right], tl.float32, is_pure=True, pack=1)
+    return tl.dot(left, right, total, input_precision="tf32")
+''',
     "raise_flag": '''
 @triton.jit
 def raise_flag(pointer, condition):

@@ -137,6 +137,23 @@ def _transpose(op: kernel.TransposeOp) -> Closure:
 
 
 @_closure.register
+def _repeat(op: kernel.RepeatOp) -> Closure:
+    return partial(torch.repeat_interleave, repeats=op.times, dim=op.axis)
+
+
+@_closure.register
+def _interleave(op: kernel.InterleaveOp) -> Closure:
+    axis = op.axis
+    return lambda *parts: torch.stack(parts, axis + 1).flatten(axis, axis + 1)
+
+
+@_closure.register
+def _deal(op: kernel.DealOp) -> Closure:
+    axis = op.axis
+    return lambda tile: list(tile.unflatten(axis, (-1, 2)).unbind(axis + 1))
+
+
+@_closure.register
 def _dot(op: kernel.DotOp) -> Closure:
     return lambda left, right, total: (total + left.double() @ right.double()).float()
 

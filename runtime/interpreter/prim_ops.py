@@ -85,6 +85,12 @@ def _sort(frame: Frame, op: prim.SortOp, rows: Tensor) -> list[Tensor]:
     return [rows.sort(-1).values]
 
 
+@runs(prim.MatmulOp)
+def _matmul(frame: Frame, op: prim.MatmulOp, left: Tensor, right: Tensor) -> list[Tensor]:
+    dtype = torch_dtype(dtype_of(op.result))
+    return [left.to(dtype) @ right.to(dtype)]
+
+
 @runs(prim.MaterializeOp)
 def _materialize(frame: Frame, op: prim.MaterializeOp, source: Tensor) -> list[Tensor]:
     return [frame.store(op.result, source)]

@@ -17,6 +17,7 @@ from ....ir.symbolic import Size, compare, dims, is_symbolic, maximum, minimum
 from ..aliases import Alias, Storage, suits_kernels
 from ..registry import Call, Rule, rule, view_rule
 from ..tensors import Graph, Tensor, Unsupported, replaced, reshape_index
+from .float8 import converted_from_float8
 
 _RESHAPES = ("reshape", "reshape_as", "flatten", "_unsafe_view")
 _CONVERSIONS = ("to", "type_as", "contiguous")
@@ -83,11 +84,18 @@ def _reshaped_copy(call: Call, x: Tensor, *_: Any) -> Tensor:
 @view_rule(*_CONVERSIONS)
 def _convert(call: Call, x: Alias, *options: Any, copy: bool = False) -> Alias | None:
     result = call.results[0]
+    if decoded := converted_from_float8(x, result):
+        return decoded
     flags = [option for option in options if isinstance(option, bool)]  # non_blocking, then copy
     if copy or flags[1:] == [True] or (result.dtype, result.device) != (x.type.dtype, x.type.device):
         return None
     x.storage.root.is_shared_by_chance |= any(getattr(option, "kind", None) == "memory_format" for option in options)
     return x if same_strides(x.shape, x.strides, result.strides) else None
+
+
+@view_rule("_to_copy", "prims.convert_element_type.default")
+def _decoded_copy(call: Call, x: Alias, *_: Any) -> Alias | None:
+    return converted_from_float8(x, call.results[0])
 
 
 @rule(*_CONVERSIONS, "_to_copy", "clone", "lift_fresh_copy", "alias_copy", "detach_copy", pointwise=True)

@@ -1,0 +1,154 @@
+"""What follows a product: the pointwise ops that a kernel could take in, and the few that cuBLAS can."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from xdsl.ir import Operation, SSAValue
+
+from ...dialects import prim, scalar
+from ...ir.dtypes import DType
+from ...ir.layout import flatten
+from ...ir.ranges import Ranges
+from ...ir.symbolic import dims
+from ...ir.types import dtype_of, shape_of, type_of
+from .storing import is_stored, seen_through_views
+
+_X = "x"
+_GELU_SCALE = -2 * math.sqrt(2 / math.pi) * math.log2(math.e)
+# As `decompose` writes them.
+_ACTIVATIONS: dict[str, Any] = {
+    "relu": ("max", _X, 0.0),
+    "gelu": (
+        "div",
+        _X,
+        ("add", 1.0, ("exp2", ("mul", _X, ("add", ("mul", ("mul", _X, _X), 0.044715 * _GELU_SCALE), _GELU_SCALE)))),
+    ),
+}
+
+
+def pointwise_after(value: SSAValue, sizes: Ranges) -> list[Operation]:
+    """The ops that take `value`, element by element, to the last single value that all its uses lead to."""
+    ops: list[Operation] = []
+    waiting, end = {use.operation: 0 for use in value.uses}, 0
+    following = value.owner.next_op  # type: ignore[union-attr]
+    while waiting and following is not None:
+        op, following = following, following.next_op
+        if op in waiting:
+            is_permutation = isinstance(op, prim.ViewOp) and type_of(op.result).numel == type_of(op.source).numel
+            if not (isinstance(op, scalar.ElementwiseOp) or is_permutation) or not _is_ready(op, value, ops):
+                break
+            del waiting[op]
+            ops.append(op)
+            end = end if waiting else len(ops)
+            waiting |= {use.operation: 0 for use in op.results[0].uses}
+    return ops[:end]
+
+
+def _is_ready(op: Operation, product: SSAValue, epilogue: list[Operation]) -> bool:
+    """Whether an op needs no later product, in whose kernel it would run instead."""
+    others = [operand for operand in op.operands if operand is not product and operand.owner not in epilogue]
+    for _ in range(16):
+        if any(isinstance(value.owner, prim.MatmulOp) and not value.owner.fused for value in others):
+            return False
+        others = list({item: 0 for value in others if _is_pointwise(value.owner) for item in value.owner.operands})  # type: ignore[union-attr]
+    return True
+
+
+def _is_pointwise(op: object) -> bool:
+    return isinstance(op, scalar.ElementwiseOp | prim.ViewOp)
+
+
+@dataclass
+class LibraryEpilogue:
+    """`activation(alpha * product + beta * bias)`, rounded to the operands' dtype, which the program calls `result`."""
+
+    result: SSAValue
+    alpha: float = 1
+    beta: float = 1
+    bias: SSAValue | None = None
+    activation: Literal["relu", "gelu"] | None = None
+
+
+def library_epilogue(op: prim.MatmulOp, sizes: Ranges) -> LibraryEpilogue:
+    dtype, found = dtype_of(op.left), LibraryEpilogue(op.result)
+    if type_of(op.result).rank <= 3:
+        _match_bias(found, dtype, sizes)
+    found.result = _rounded(found.result, dtype) or found.result
+    is_row = found.bias is not None and is_row_vector(found.bias, sizes) and (found.alpha, found.beta) == (1, 1)
+    if is_row and (start := _widened(_reshaped(found.result, sizes))):
+        for name in ("relu", "gelu") if dtype.bits == 16 else ("relu",):  # cuBLASLt's GELU is too rough for f32
+            for last in pointwise_after(start, sizes):
+                if _matches(last.results[0], _ACTIVATIONS[name], start) and (
+                    result := _rounded(last.results[0], dtype)
+                ):
+                    return LibraryEpilogue(result, bias=found.bias, activation=name)
+    return found
+
+
+def _match_bias(found: LibraryEpilogue, dtype: DType, sizes: Ranges) -> None:
+    """A sum that the program rounds only once has to be found, or its 16-bit part might overflow."""
+    is_narrow, total = dtype.math_type is not dtype, found.result
+    user = _only_user(total)
+    if user and user.results and _factor(user.results[0])[0] is total:
+        total = user.results[0]
+    if is_narrow:
+        found.result, found.alpha = total, _factor(total)[1]
+    user = _only_user(total)
+    if user is None or user.name != "scalar.add":
+        return
+    term, beta = _factor(user.operands[user.operands[0] is total])
+    source, _ = seen_through_views(term, sizes)
+    if is_narrow or is_stored(source):
+        found.result, found.alpha, found.beta, found.bias = user.results[0], _factor(total)[1], beta, term
+
+
+def is_row_vector(bias: SSAValue, sizes: Ranges) -> bool:
+    _, index = seen_through_views(bias, sizes)
+    return type_of(bias).rank == 2 and index == (dims(2)[1],)
+
+
+def _only_user(value: SSAValue) -> Operation | None:
+    return next(iter(value.uses)).operation if value.has_one_use() else None
+
+
+def _factor(value: SSAValue) -> tuple[SSAValue, float]:
+    """A value as another times a constant."""
+    op = value.owner
+    if isinstance(op, scalar.TableOp) and op.name == "scalar.mul" and (factor := scalar.constant_of(op.operands[1])):
+        return op.operands[0], factor
+    return value, 1
+
+
+def _rounded(value: SSAValue, dtype: DType) -> SSAValue | None:
+    if dtype_of(value) is dtype:
+        return value
+    user = _only_user(value)
+    return user.result if isinstance(user, scalar.CastOp) and dtype_of(user.result) is dtype else None
+
+
+def _reshaped(value: SSAValue, sizes: Ranges) -> SSAValue:
+    user = _only_user(value)
+    if not isinstance(user, prim.ViewOp) or type_of(user.result).numel != type_of(value).numel:
+        return value
+    shape = shape_of(user.result)
+    places = flatten(tuple(user.index), shape_of(value)), flatten(dims(len(shape)), shape)
+    return user.result if sizes.over(shape).proves_equal(*places) else value
+
+
+def _widened(value: SSAValue) -> SSAValue | None:
+    """A value in f32, if nothing else sees it and the rounding that it came from may go."""
+    if dtype_of(value) is DType.f32:
+        return value
+    rounding = value.owner.source.owner if isinstance(value.owner, prim.ViewOp) else value.owner
+    return _rounded(value, DType.f32) if isinstance(rounding, scalar.CastOp) and rounding.implicit else None
+
+
+def _matches(value: SSAValue, formula: Any, argument: SSAValue) -> bool:
+    op = value.owner
+    if not isinstance(formula, tuple):
+        known = scalar.constant_of(value)
+        return value is argument if formula == _X else known is not None and math.isclose(known, formula)
+    name, *parts = formula
+    is_same_op = isinstance(op, scalar.TableOp) and op.SPEC.name == name and not op.exact
+    return is_same_op and all(_matches(operand, part, argument) for operand, part in zip(op.operands, parts))  # type: ignore[union-attr]
