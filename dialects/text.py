@@ -20,6 +20,7 @@ from ..ir.op import Op, require, source_of
 from ..ir.symbolic import Size, dims, evaluate, free_symbols, is_size_symbol, is_symbolic, to_text
 from ..ir.types import TensorType, dtype_of, shape_of
 from . import aten, host, kernel, prim, scalar
+from .attention import AttendOp, AttentionOp
 from .inline_asm import InlineAsmOp
 from .program import kernels_of, main_of, ranges_of
 from .template import SplicedOp, TemplateOp
@@ -32,8 +33,8 @@ _MOST_CORNERS = 4096
 FORMAT_VERSION = 1
 FORMAT_ATTRIBUTE = "stepwell.format"
 _SCALAR = Dialect("scalar", [*scalar.SCALAR.operations, InlineAsmOp])
-_PRIM = Dialect("prim", [*prim.PRIM.operations, TemplateOp], list(prim.PRIM.attributes))
-_KERNEL = Dialect("kernel", [*kernel.KERNEL.operations, SplicedOp], list(kernel.KERNEL.attributes))
+_PRIM = Dialect("prim", [*prim.PRIM.operations, TemplateOp, AttentionOp], list(prim.PRIM.attributes))
+_KERNEL = Dialect("kernel", [*kernel.KERNEL.operations, SplicedOp, AttendOp], list(kernel.KERNEL.attributes))
 DIALECTS = (aten.ATEN, _SCALAR, _PRIM, _KERNEL, host.HOST)
 
 

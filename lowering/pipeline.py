@@ -2,6 +2,7 @@
 
 from xdsl.passes import ModulePass
 
+from .attention import ScheduleAttention, SimplifyAttention, TileAttention
 from .cutedsl.distribute import Distribute
 from .cutedsl.splice import SpliceHooks
 from .decompose import Decompose
@@ -26,6 +27,8 @@ _IN_ORDER: tuple[type[ModulePass], ...] = (
     PartitionScatter,
     LowerScatter,
     PinRoundings,
+    SimplifyAttention,
+    ScheduleAttention,
     ChooseMatmul,
     SplitReductions,
     Fuse,
@@ -38,10 +41,23 @@ _IN_ORDER: tuple[type[ModulePass], ...] = (
     Tile,
     PackConversions,
     Distribute,
+    TileAttention,
     SpliceHooks,
     PlanMemory,
 )
-_REQUIRED = (Decompose, LowerScatter, ChooseMatmul, Fuse, Outline, Schedule, Tile, Distribute, SpliceHooks)
+_REQUIRED = (
+    Decompose,
+    LowerScatter,
+    ScheduleAttention,
+    ChooseMatmul,
+    Fuse,
+    Outline,
+    Schedule,
+    Tile,
+    Distribute,
+    TileAttention,
+    SpliceHooks,
+)
 PASSES = {step.name: step for step in _IN_ORDER}
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from .. import torch_api
 from ..ir.errors import StepwellError
 from ..tensor_memory import fill
+from .attention import attend_in_pieces
 from .templates import run_traced
 
 Function = Callable[..., Any]
@@ -84,6 +85,7 @@ _HIGHER_ORDER: dict[str, Function] = {
     "wrap_with_set_grad_enabled": _with_grad_mode,
     "associative_scan": scan_slices,
     "template": run_traced,
+    "flex_attention": attend_in_pieces,
 }
 
 

@@ -18,6 +18,7 @@ from ...ir.symbolic import Size
 from ...ir.types import TensorType, sizes_in
 from .aliases import Alias, suits_kernels
 from .apply import apply_rule, apply_view_rule
+from .attention import lower_flex_attention
 from .autocast import narrow_autocast_regions
 from .custom_ops import inline_lowerings
 from .eager import EagerCall
@@ -66,7 +67,7 @@ def _keep(scope: Scope, op: Operation) -> None:
 
 def _translate(scope: Scope, op: AtenCallOp) -> None:
     schema = schema_of(op.callee)
-    results = _template(scope, op) or _control_flow(scope, op, schema) or _lower(scope, op, schema)
+    results = _with_hooks(scope, op) or _control_flow(scope, op, schema) or _lower(scope, op, schema)
     if len(results) != len(op.results):
         raise StepwellError(f"{op.callee} has {len(results)} results, not {len(op.results)}", source_of(op))
     if schema.may_copy:
@@ -98,10 +99,9 @@ def _lower(scope: Scope, op: AtenCallOp, schema: Schema) -> Sequence[Entry]:
         raise StepwellError(message, source_of(op)) from error
 
 
-def _template(scope: Scope, op: AtenCallOp) -> Sequence[Entry] | None:
-    if op.callee != TEMPLATE_CALLEE:
-        return None
-    return lower_template(scope, op, lambda hook: _sweep(hook, scope.graph.ranges, scope.known_sizes))
+def _with_hooks(scope: Scope, op: AtenCallOp) -> Sequence[Entry] | None:
+    lower = {TEMPLATE_CALLEE: lower_template, "higher_order.flex_attention": lower_flex_attention}.get(op.callee)
+    return lower and lower(scope, op, lambda hook: _sweep(hook, scope.graph.ranges, scope.known_sizes))
 
 
 def _control_flow(scope: Scope, op: AtenCallOp, schema: Schema) -> Sequence[Entry] | None:

@@ -14,10 +14,12 @@ from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects import kernel, scalar
+from ...dialects.attention import AttendOp
 from ...dialects.template import SplicedOp
 from ...ir.errors import StepwellError
 from ...ir.types import dtype_of, shape_of
 from .arithmetic import Combine, function_of
+from .attention_ops import run_attend
 from .buffers import Buffer, Turn, check_vectors
 from .memory import poison, torch_dtype
 from .template_ops import run_spliced
@@ -54,7 +56,7 @@ class KernelProgram:
             if isinstance(op, scf.YieldOp | scalar.YieldOp):
                 yielded = sources
                 continue
-            has_blocks = isinstance(op, scf.ForOp | scf.IfOp | SplicedOp)
+            has_blocks = isinstance(op, scf.ForOp | scf.IfOp | SplicedOp | AttendOp)
             closure = self._control_flow(op) if has_blocks else _closure(op)
             if isinstance(op, kernel.LoadOp | kernel.StoreOp | kernel.AtomicOp) and op.width > 1:
                 check = partial(_check_width, op.width, self.vector_axis, op.ragged)
@@ -80,6 +82,8 @@ class KernelProgram:
 
         if isinstance(op, SplicedOp):
             return partial(run_spliced, op, bodies)
+        if isinstance(op, AttendOp):
+            return partial(run_attend, op, bodies)
 
         def branch(registers: Registers, condition: Tensor) -> Running:
             return (yield from bodies[0 if condition else 1](registers, ()))
