@@ -265,6 +265,7 @@ class MatmulOp(PureOp):
     """
 
     name = "prim.matmul"
+    SIDES: ClassVar[tuple[str, str]] = ("left", "right")
 
     left = operand_def(TensorType)
     right = operand_def(TensorType)
@@ -280,8 +281,8 @@ class MatmulOp(PureOp):
 
     def check(self) -> None:
         shape, dtype = shape_of(self.result), dtype_of(self.left)
-        require(len(shape) >= 2 and len(shape_of(self.left)) == len(shape), "multiplies matrices, or batches of them")
-        *batch, rows, columns = shape
+        require(len(shape_of(self.left)) == len(shape) and bool(shape[1:]), "multiplies matrices, or batches of them")
+        batch, rows, columns = shape[:-2], shape[-2], shape[-1]
         expected = [(*batch, rows, self.depth), (*batch, self.depth, columns)]
         require(list(map(shape_of, self.operands)) == expected, "the sizes do not agree")
         is_float = dtype.is_float and dtype.is_computable

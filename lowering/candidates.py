@@ -60,7 +60,7 @@ def candidates_for(kernel: prim.KernelOp, ranges: Ranges, processors: int) -> li
     own, operands = ProductTile.of(kernel), operands_of(kernel.product, ranges)
     target = target_of(cast(ModuleOp, kernel.parent_op()))
     others = [tile for tile in _product_neighbours(own) if _is_sensible_product(tile) and tile.fits(*operands, target)]
-    return [own, *others][:MOST_CANDIDATES]
+    return [own, *others[: MOST_CANDIDATES - 1]]
 
 
 def _product_neighbours(own: ProductTile) -> Iterator[ProductTile]:

@@ -8,7 +8,9 @@ from stepwell.tools.cli import main
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 WITH_ASM = ["fp8_quantisation", "fast_gelu", "int4_unpacking"]
-each_example = pytest.mark.parametrize("name", ["min_gru", "discounted_returns", "stream_compaction", *WITH_ASM])
+each_example = pytest.mark.parametrize(
+    "name", ["min_gru", "discounted_returns", "stream_compaction", "int4_linear", *WITH_ASM]
+)
 
 
 def load(name, run_name=None):

@@ -70,7 +70,7 @@ def test_the_facts_of_a_program(cli):
     assert first["strategy"] in first["remarks"][0] and f"def {first['name']}(" in first["code"]
     (fallback,), (library,) = facts["fallbacks"], facts["library_calls"]
     assert (fallback["op"], fallback["reason"]) == ("aten.linalg_matrix_exp.default", "it has no lowering")
-    assert library["op"] == "aten.matmul.default" and lines_of([library["source"], fallback["source"]]) == [7, 7]
+    assert library["op"] == "aten.mm.default" and lines_of([library["source"], fallback["source"]]) == [7, 7]
     kinds = [step["kind"] for step in facts["steps"]]
     assert kinds.index("fallback") in facts["steps"][-1]["needs"] and {"import", "fuse", "emit"} <= set(
         facts["seconds"]

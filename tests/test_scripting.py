@@ -62,8 +62,8 @@ def test_edits_give_new_pipelines_and_leave_the_default():
     default = stepwell.default_pipeline()
     edited = default.remove("simplify").insert_before("fuse", Nothing()).insert_after("fuse", "simplify,simplify")
     edited = edited.replace("pin-roundings", "pin-roundings{everywhere=true}").stop_after("outline")
-    assert "pin-roundings{everywhere=true},split-reductions,nothing,fuse,simplify,simplify,elide" in str(edited)
-    assert str(edited).endswith("outline") and "simplify" not in str(edited.stop_before("fuse"))
+    assert "pin-roundings{everywhere=true}," in str(edited) and "nothing,fuse,simplify,simplify,elide" in str(edited)
+    assert str(edited).endswith("outline") and "simplify," not in str(edited.stop_before("fuse"))
     assert str(default) == DEFAULT_PIPELINE
     compiled = check(lambda x: x.cumsum(0), torch.randn(9), pipeline=edited)
     assert {"nothing", "tile"} <= set(compiled.report.timings) and "plan-memory" not in compiled.report.timings

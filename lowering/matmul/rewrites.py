@@ -2,7 +2,7 @@
 
 from functools import reduce
 
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from ...dialects import prim, scalar
 from ...ir.builder import Builder, replace
@@ -51,7 +51,7 @@ def _scale_result(op: prim.MatmulOp, scale: SSAValue) -> None:
     op.result.replace_uses_with_if(scaled.result, lambda use: use.operation is not scaled)
 
 
-def split_sum(op: prim.MatmulOp, parts: int, sizes: Ranges) -> prim.MatmulOp:
+def split_sum(op: prim.MatmulOp, parts: int) -> None:
     """Cuts the sum into a batch of `parts` shorter ones, whose results are then added in order."""
     builder, depth, shape = Builder.before(op), floordiv(op.depth, parts), shape_of(op.result)
     part, *batch, first, second = dims(len(shape) + 1)
@@ -62,4 +62,14 @@ def split_sum(op: prim.MatmulOp, parts: int, sizes: Ranges) -> prim.MatmulOp:
     name_value(split.result, "partial")
     terms = [_view(builder, split.result, shape, (number, *dims(len(shape)))) for number in range(parts)]
     replace(op, reduce(lambda total, term: builder.value(scalar.apply("add", total, term)), terms))
-    return split
+
+
+def keep_narrow_result(epilogue: list[Operation]) -> None:
+    """Marks an epilogue's last 16-bit value to be kept, or a later kernel might read the sum in f32 instead."""
+    values = [op.results[0] for op in epilogue if isinstance(op, scalar.CastOp) and dtype_of(op.result).bits < 32]
+    if values and not any(isinstance(use.operation, prim.MaterializeOp) for use in epilogue[-1].results[0].uses):
+        value, op = values[-1], values[-1].owner
+        assert isinstance(op, Operation) and op.parent is not None
+        store = prim.MaterializeOp.make([value], [tensor_type(shape_of(value), dtype_of(value))])
+        name_value(Builder(op.parent, op.next_op, op.location).value(store), value.name_hint)
+        value.replace_uses_with_if(store.result, lambda use: use.operation is not store)

@@ -45,7 +45,7 @@ class ProductTile:
     @staticmethod
     def of(kernel: prim.KernelOp) -> "ProductTile":
         settings = kernel.depth, kernel.warps, kernel.stages or 1, kernel.transposed, kernel.interleaved
-        return ProductTile(*kernel.tile, *settings)
+        return ProductTile(kernel.tile[0], kernel.tile[1], *settings)
 
     @property
     def extras(self) -> dict[str, Any]:
@@ -81,7 +81,7 @@ def choose_tile(
 ) -> tuple[ProductTile, str]:
     """A tile that fits, and the reason for its shape."""
     if left.dtype is DType.f32 and not tf32:
-        tile = ProductTile(_side(size.rows, 64), _side(size.columns, 64), 32, 4, 3, interleaved=True)
+        tile = ProductTile(_side(size.rows, 64), _side(size.columns, 64), 64, 4, 3, interleaved=True)
         reason = "tensor cores cannot multiply f32 exactly, so tiles are small"
     elif min(size.rows, size.columns) <= SHORTEST:
         tile, reason = _thin(left, right, size, target.processors), "one side is short, so memory sets the pace"
@@ -107,10 +107,8 @@ def _thin(left: Operand, right: Operand, size: Extents, processors: int) -> Prod
     """With 16 rows first, each warp multiplies columns of its own, and both operands stay in registers."""
     transposed = size.rows > SHORTEST
     wide, extent = (left, size.rows) if transposed else (right, size.columns)
-    if size.batch * extent < 64 * processors:
-        across, depth, warps, stages = 32, 512, 2, 4
-    else:
-        across, depth, warps, stages = 64, 256, 2 if wide.packing > 1 else 4, 3
+    across, depth, stages = (32, 512, 4) if size.batch * extent < 64 * processors else (64, 256, 3)
+    warps = 2 if wide.packing > 1 else 4  # each warp deals out the short operand for itself
     across = _side(extent, across)
     rows, columns = (across, SHORTEST) if transposed else (SHORTEST, across)
     return ProductTile(rows, columns, depth, warps, stages, transposed)
@@ -130,11 +128,12 @@ def _computed_first(left: Operand, right: Operand, size: Extents, processors: in
     first = _side(own, 128 if blocks(128) >= 0.7 * processors else 64)
     depth = 256 if second <= 32 else 128 if second <= 128 else 64
     rows, columns = (second, first) if transposed else (first, second)
-    return ProductTile(rows, columns, depth, 8 if first == 128 else 4, 4, transposed, interleaved=second > 64)
+    warps, stages = 8 if first == 128 else 4, 3 if depth == 256 else 4
+    return ProductTile(rows, columns, depth, warps, stages, transposed, interleaved=second > 32)
 
 
 def _plain(size: Extents, processors: int) -> ProductTile:
-    for rows, columns, depth, warps, stages in ((128, 256, 64, 8, 3), (128, 128, 64, 4, 3), (64, 128, 64, 4, 4)):
+    for rows, columns, depth, warps, stages in ((128, 256, 64, 8, 3), (128, 128, 64, 8, 3), (64, 128, 64, 4, 4)):
         tile = ProductTile(_side(size.rows, rows), _side(size.columns, columns), depth, warps, stages)
         is_short = size.depth < 1024 and columns > 128  # two blocks on a processor hide each other's epilogues
         if tile.blocks(size) >= 0.9 * processors and (tile.rows, tile.columns) == (rows, columns) and not is_short:

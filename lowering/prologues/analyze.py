@@ -17,8 +17,6 @@ from ...ir.types import dtype_of, type_of
 from .narrow import Prologue
 from .zeros import keeps, past_the_end
 
-_SIDES = ("left", "right")
-
 
 def _fused(module: ModuleOp) -> Iterator[prim.FusedOp]:
     return (op for op in module.walk() if isinstance(op, prim.FusedOp))
@@ -57,7 +55,7 @@ class AnalyzePrologues(ModulePass):
             mask = f"gives {'an unknown value' if found is None else found} for loads of zero, so it is masked again"
             width = f"; {obstacle.name} keeps it in f32" if obstacle else "; it needs no upcast"
             finding = ("keeps zero" if found == 0 else mask) + width * (dtype_of(operand).bits == 16)
-            remark(self.name, f"the {_SIDES[side]} operand {finding}", source_of(obstacle or op))
+            remark(self.name, f"the {op.SIDES[side]} operand {finding}", source_of(obstacle or op))
         op.keeps_zero, op.needs_upcast = zeros, upcasts
 
 

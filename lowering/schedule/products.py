@@ -5,7 +5,7 @@ from dataclasses import replace
 import sympy
 
 from ...dialects import prim
-from ...ir.symbolic import compare, is_symbolic, plain
+from ...ir.symbolic import Condition, compare, is_symbolic, plain
 from ..matmul.operands import operands_of
 from ..matmul.tiles import Extents, choose_tile
 from .choice import Choice, Workload
@@ -18,7 +18,7 @@ def choose_product(work: Workload, op: prim.MatmulOp) -> list[Choice]:
     left, right = operands_of(op, work.ranges)
     size, rows = Extents.of(left, right), left.shape[-2]
 
-    def choice(likely_rows: int, *conditions: object) -> Choice:
+    def choice(likely_rows: int, *conditions: Condition) -> Choice:
         tile, reason = choose_tile(left, right, replace(size, rows=likely_rows), work.target, op.tf32)
         when = plain(sympy.And(*conditions))
         return Choice("product", (tile.rows, tile.columns), tile.warps, reason, tile.extras, when)

@@ -115,7 +115,7 @@ class Product(Strategy):
         for step in (packing * packs + place for place in range(packing)):
             tile = at(op.operands[side], (*batch, step, column) if side else (*batch, row, step))
             tile = writer.apply("select", mask, tile, 0.0) if mask else tile
-            tiles.append(named(writer.broadcast(tile, shape), ("left", "right")[side]))
+            tiles.append(named(writer.broadcast(tile, shape), op.SIDES[side]))
         return tiles
 
     def _interleave(self, tiles: Values, axis: int) -> SSAValue:

@@ -12,7 +12,7 @@ _INTRODUCTION = """\
 
 Ops are listed by their ATen names, as `torch.export` records them. A bare name covers every overload and the in-place
 form, and `max.dim` covers that overload alone. Kernels work on bool, 8- to 64-bit signed integers, uint8, f16, bf16,
-f32 and f64.
+f32 and f64. They also read `float8_e4m3fn` and `float8_e5m2` for a conversion to a wider float.
 
 Any other op runs in eager PyTorch, as does a listed one on another dtype or with arguments that its rule declines.
 `report.fallbacks` names those ops, `report.remarks` says why, and `strict=True` makes them errors.
@@ -30,6 +30,9 @@ outside [0, 1] makes `binary_cross_entropy` NaN, where eager raises an error.
 """
 
 
+_LIBRARY_CALLS = "Those not [compiled](products.md) call PyTorch on purpose, and are not fallbacks."
+
+
 def _section(title, description, names):
     ordered = sorted(names, key=lambda name: (name.strip("_"), name))
     listed = textwrap.fill(", ".join(f"`{name}`" for name in ordered), 120)
@@ -42,7 +45,7 @@ def render():
         ("Compiled", "These become kernels, fused with their neighbours.", computed),
         ("Views", "These become index arithmetic, or a fused copy where eager copies.", registry.VIEW_RULES),
         ("Data-dependent sizes", "The host waits for the size of the result.", registry.SIZING_RULES),
-        ("Library calls", "These call PyTorch on purpose, and are not fallbacks.", schemas._LIBRARY),
+        ("Library calls", _LIBRARY_CALLS, schemas._LIBRARY),
     ]
     return _INTRODUCTION + "".join(_section(*section) for section in sections)
 
