@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from .ir.garbage import without_full_collections
+
 if TYPE_CHECKING:
     from .compiler import compile, import_program, run_passes
     from .ir.errors import StepwellError
@@ -40,7 +42,8 @@ _HOMES = dict.fromkeys(__all__, ".compiler") | {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'stepwell' has no attribute '{name}'")
-    return getattr(import_module(_HOMES[name], __name__), name)
+    with without_full_collections():
+        return getattr(import_module(_HOMES[name], __name__), name)
 
 
 def __dir__() -> list[str]:

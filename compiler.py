@@ -3,10 +3,9 @@
 import dataclasses
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
+from functools import cache
 from os import PathLike
-from types import UnionType
 from typing import Any, Literal
 
 import torch
@@ -21,11 +20,13 @@ from .dialects.aten import AtenCallOp
 from .dialects.calls import CallOp
 from .dialects.program import DEFAULT_PROCESSORS, kernels_of, main_of, signature_of, top_level
 from .dialects.text import make_context
+from .freeze import Freeze
 from .ir.builder import erase, terminator
 from .ir.errors import StepwellError
+from .ir.garbage import without_full_collections
 from .ir.literals import leaves
 from .ir.op import source_of
-from .ir.passes import AfterPass, Pipeline, pipeline_text, resolve_pipeline, run_pipeline
+from .ir.passes import AfterPass, Pipeline, resolve_pipeline, run_pipeline
 from .ir.remarks import collect_remarks, remark
 from .ir.symbolic import free_symbols
 from .ir.types import TensorType, dtype_of, sizes_in
@@ -35,76 +36,26 @@ from .lowering.importer import Program, read_program
 from .lowering.importer.mlir import blaming_edits
 from .lowering.importer.program import main_arguments
 from .lowering.launcher import emit_host
-from .lowering.pipeline import PASSES, complete, default_pipeline
+from .lowering.pipeline import PASSES
 from .lowering.reproducer import saving_reproducer
 from .lowering.roundings import PinRoundings
-from .lowering.scatter import ChooseScatter, LowerScatter, PartitionScatter
-from .lowering.scatter.choose import STRATEGIES, depends_on_order
+from .lowering.scatter.choose import depends_on_order
+from .lowering.split_reductions import SplitReductions
 from .lowering.tile import Tile
-from .profile_scatters import ScatterSampler
+from .options import Backend, Numerics, Options, insert_before
+from .profile_scatters import ProfileScatters, ScatterSampler
+from .program_cache import entry_for, read_program_entry, write_program
 from .runtime.cache import cache_folder
 from .runtime.cutedsl import OLDEST_ARCHITECTURE, cutedsl_version, require_cutedsl
 from .runtime.executable import Compiled, Engine, Executable, architecture_of, usable_device
 from .runtime.levels import Level
+from .runtime.progress import progress
 from .runtime.report import Kernel, Report
 from .runtime.tuning import GpuTimer, Timer
 from .tensor_memory import move_tensors
 
-Backend = Literal["auto", "triton", "cutedsl"]
-Numerics = Literal["fused", "eager"]
 
-_CHOICES: dict[str, tuple[Any, ...]] = {
-    "backend": ("auto", "triton", "cutedsl"),
-    "engine": ("auto", "gpu", "prim", "kernel"),
-    "numerics": ("fused", "eager"),
-    "scatter": ("auto", *STRATEGIES),
-    **dict.fromkeys(("autotune", "deterministic", "strict"), (False, True)),
-}
-
-
-@dataclass(frozen=True)
-class Options:
-    """The options of `compile`, and the architecture to compile for if that is not the device's."""
-
-    backend: Backend = "auto"
-    engine: Engine | Literal["auto"] = "auto"
-    pipeline: Pipeline | None = None
-    autotune: bool = False
-    deterministic: bool = False
-    numerics: Numerics = "fused"
-    strict: bool = False
-    scatter: str = "auto"
-    arch: int | None = None
-
-    def __post_init__(self) -> None:
-        for name, choices in _CHOICES.items():
-            if (value := getattr(self, name)) not in choices:
-                raise StepwellError(f"unknown {name} {value!r}; choose from {', '.join(map(repr, choices))}")
-
-    @property
-    def is_deterministic(self) -> bool:
-        return self.deterministic or torch.are_deterministic_algorithms_enabled()
-
-    def as_flags(self) -> list[str]:
-        """For a command that lowers a program in the same way."""
-        return ["-p", pipeline_text(self.passes()), "--backend", self.backend]
-
-    def passes(self) -> list[ModulePass]:
-        choice = ChooseScatter(self.scatter, self.is_deterministic)
-        if self.pipeline is None:
-            passes = resolve_pipeline(default_pipeline(self.numerics), PASSES)
-            return [choice if isinstance(step, ChooseScatter) else step for step in passes]
-        passes, pin = complete(resolve_pipeline(self.pipeline, PASSES)), PinRoundings(everywhere=True)
-        if choice != ChooseScatter():
-            passes = _insert_before(passes, ChooseScatter | PartitionScatter | LowerScatter, choice)
-        return _insert_before(passes, Fuse, pin) if self.numerics == "eager" else passes
-
-
-def _insert_before(passes: list[ModulePass], kind: type[ModulePass] | UnionType, new: ModulePass) -> list[ModulePass]:
-    position = next(at for at, step in enumerate(passes) if isinstance(step, kind))
-    return [*passes[:position], new, *passes[position:]]
-
-
+@without_full_collections()
 def compile(
     program: Any,
     example_inputs: Any = None,
@@ -118,6 +69,8 @@ def compile(
     numerics: Numerics = "fused",
     strict: bool = False,
     scatter: str = "auto",
+    cuda_graphs: bool = True,
+    freeze: bool = False,
 ) -> Executable:
     """Compiles a program to a function that gives the same results, and makes the same changes to its inputs.
 
@@ -133,6 +86,8 @@ def compile(
         numerics: "fused" keeps f32 between fused 16-bit ops, and "eager" rounds after each.
         strict: Whether an op that has no lowering is an error, rather than left to eager PyTorch.
         scatter: The strategy for scatters whose writes may meet. "auto" estimates which is fastest.
+        cuda_graphs: Whether calls that repeat are replayed as a CUDA graph, where that is safe and saves time.
+        freeze: Whether weights are constants, which are then copied, and folded and repacked while compiling.
     """
     options = Options(
         backend=backend,
@@ -143,6 +98,8 @@ def compile(
         numerics=numerics,
         strict=strict,
         scatter=scatter,
+        cuda_graphs=cuda_graphs,
+        freeze=freeze,
     )
     start = time.perf_counter()
     imported = read_program(program, example_inputs, dynamic_shapes)
@@ -167,6 +124,7 @@ def run_passes(module: ModuleOp, pipeline: Pipeline) -> ModuleOp:
     return module
 
 
+@without_full_collections()
 def compile_program(
     program: Program,
     options: Options,
@@ -185,37 +143,68 @@ def compile_program(
     if device is not None:
         device = usable_device(device)
         program = to_device(program, device)
-    report = Report([], [], [], {})
+    report, weights = Report([], [], [], {}), dict(program.weights)
     module = program.module.clone()
     _return_sizes_of_outputs(module)
-    aten = Level(module.clone()) if _is_as_imported(module) else None
+    is_as_imported = _is_as_imported(module)
+    aten = Level(module.clone()) if is_as_imported and not options.freeze else None
     target = sample[1] if sample else device or _device_of_examples(program)
     sampler = ScatterSampler(module, sample or _sample_of_examples(program, target))
 
     with collect_remarks(report.remarks), blaming_edits(program):
         _set_target(module, target, options)
+        entry = None
+        if options.freeze:
+            home = next((tensor.device for tensor in weights.values()), torch.device("cpu"))
+            passes = insert_before(passes, PinRoundings | SplitReductions | Fuse, Freeze(weights, target or home))
+        elif is_as_imported and after_pass is None:
+            timer = timer_for(target) if options.autotune else None
+            entry = entry_for(module, passes, options.strict, options.autotune, timer and timer.card)
         if options.autotune:
             passes = _with_autotuning(passes, options, target)
-        tensor_level = _lower(module, passes, report, after_pass, sampler)
-        report.fallbacks = _fallbacks(module, options.strict)
-        with _timed(report, "emit"):
-            kernels = _emit_kernels(module)
-            host_source = emit_host(module)
+        with _timed(report, "cache") if entry else nullcontext():
+            cached = entry and read_program_entry(entry)
+        if cached:
+            host_source, kernels, found = cached
+            report.fallbacks, report.remarks[:] = found.fallbacks, found.remarks
+            final, tensor_level = _levels_on_demand(module, passes)
+        else:
+            final, tensor_level = Level(module), _lower(module, passes, report, after_pass, sampler)
+            report.fallbacks = _fallbacks(module, options.strict)
+            with _timed(report, "emit"):
+                kernels = _emit_kernels(module)
+                host_source = emit_host(module)
+            if entry and not sampler.lacked_data and ProfileScatters.name not in report.timings:  # which go by data
+                write_program(entry, host_source, kernels, report)
     report.kernels = list(kernels.values())
     executable = Executable(
-        Compiled(host_source, kernels, Level(module), tensor_level, aten),
+        Compiled(host_source, kernels, final, tensor_level, aten),
         report,
-        program.weights,
+        weights,
         owns_weights=owns_weights,
         engine=options.engine,
+        cuda_graphs=options.cuda_graphs,
         device=device,
         example_inputs=program.example_inputs,
         rebuild_outputs=program.rebuild_outputs,
     )
-    if sampler.lacked_data:
+    if sampler.lacked_data and not options.freeze:
         again = dataclasses.replace(program, module=program.module.clone())
         executable.recompile = lambda *sample: compile_program(again, options, sample=sample)
     return executable
+
+
+def _levels_on_demand(module: ModuleOp, passes: list[ModulePass]) -> tuple[Level, Level]:
+    """The final and the tensor level of a program whose code was cached. Only interpreting and saving need them."""
+
+    @cache
+    def lowered() -> tuple[ModuleOp, ModuleOp]:
+        final = module.clone()
+        tensor_level = _lower(final, passes, Report([], [], [], {}), None, ScatterSampler(final, None))
+        assert tensor_level is not None
+        return final, tensor_level.module
+
+    return Level(lambda: lowered()[0]), Level(lambda: lowered()[1])
 
 
 def _sample_of_examples(program: Program, device: torch.device | None) -> tuple[list[Any], torch.device] | None:
@@ -264,6 +253,8 @@ def _check_can_compile(program: Program, options: Options) -> None:
         kernels_of(program.module) or any(isinstance(op, prim.FusionOp) for op in program.module.walk())
     ):
         raise StepwellError("numerics='eager' comes too late for IR that is fused already; start from an earlier level")
+    if options.freeze and not _is_as_imported(program.module):
+        raise StepwellError("freeze=True comes too late for IR that is lowered already; start from the program")
     settled = [op for op in program.module.walk() if isinstance(op.parent_op(), prim.FusedOp) or _is_atomic_write(op)]
     scatters = [op for op in settled if isinstance(op, prim.ScatterOp) and not op.unique]
     atomics = [op for op in settled if isinstance(op, kernel.AtomicOp)]
@@ -290,7 +281,7 @@ def _with_autotuning(passes: list[ModulePass], options: Options, device: torch.d
     elif (timer := timer_for(device)) is None:
         remark(Autotune.name, "there is no GPU to time kernels on, so schedules are chosen by heuristics")
     else:
-        return _insert_before(passes, Tile, Autotune(timer))
+        return insert_before(passes, Tile, Autotune(timer))
     return passes
 
 
@@ -345,10 +336,19 @@ def _lower(
     """Runs the passes, and returns the module as it was before `outline`, unless it held built kernels by then."""
     context = make_context()
     cut = next((position for position, step in enumerate(passes) if step.name == "outline"), 0)
-    report.timings |= run_pipeline(module, sampler.among(passes[:cut]), context, after_pass)
-    tensor_level = None if top_level(module, kernel.FuncOp) else Level(module.clone())
-    for name, seconds in run_pipeline(module, passes[cut:], context, after_pass).items():
-        report.timings[name] = report.timings.get(name, 0.0) + seconds
+    coming = (step.name for step in passes[1:])
+    with progress("lowering", len(passes)) as advance:
+
+        def after_each(step: ModulePass, module: ModuleOp) -> None:
+            if not isinstance(step, ProfileScatters):
+                advance(next(coming, ""))
+            if after_pass:
+                after_pass(step, module)
+
+        report.timings |= run_pipeline(module, sampler.among(passes[:cut]), context, after_each)
+        tensor_level = None if top_level(module, kernel.FuncOp) else Level(module.clone())
+        for name, seconds in run_pipeline(module, passes[cut:], context, after_each).items():
+            report.timings[name] = report.timings.get(name, 0.0) + seconds
     return tensor_level
 
 

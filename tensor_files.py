@@ -5,14 +5,12 @@ file's metadata, so other programs can still read the file, and files that they 
 """
 
 import json
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 
 from .ir.errors import StepwellError
 from .tensor_memory import copy_with_strides, identity_of
@@ -25,6 +23,9 @@ _NATIVE_DTYPES = {
 
 
 def save_tensors(tensors: Mapping[str, torch.Tensor], path: str | PathLike[str]) -> None:
+    from safetensors import SafetensorError  # here, since an artifact runs without it
+    from safetensors.torch import save_file
+
     stored: dict[str, torch.Tensor] = {}
     notes: dict[str, dict[str, Any]] = {}
     first_names: dict[Hashable, str] = {}
@@ -49,22 +50,28 @@ def save_tensors(tensors: Mapping[str, torch.Tensor], path: str | PathLike[str])
 
 def load_tensors(path: str | PathLike[str]) -> dict[str, torch.Tensor]:
     """The tensors of a file, on the CPU."""
+    from safetensors import SafetensorError, safe_open
+
     if not Path(path).is_file():
         raise StepwellError("there is no such file", str(path))
-    tensors: dict[str, torch.Tensor] = {}
     try:
-        with safe_open(Path(path), "pt") as file:
-            notes = json.loads((file.metadata() or {}).get(_METADATA_KEY, "{}"))
-            for name in dict.fromkeys([*notes, *file.keys()]):
-                note = notes.get(name, {})
-                tensors[name] = tensors[note["same_as"]] if "same_as" in note else _restore(file.get_tensor(name), note)
+        with safe_open(Path(path), "pt") as file:  # which maps the file, and that may change or go
+            return restore_tensors(file.metadata() or {}, file.keys(), lambda name: file.get_tensor(name).clone())
     except (OSError, SafetensorError, ValueError, KeyError, TypeError, AttributeError, RuntimeError) as error:
         raise StepwellError(f"this is not a readable safetensors file ({error})", str(path)) from None
+
+
+def restore_tensors(
+    metadata: Mapping[str, str], names: Iterable[str], read: Callable[[str], torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    notes, tensors = json.loads(metadata.get(_METADATA_KEY, "{}")), {}
+    for name in dict.fromkeys([*notes, *names]):
+        note = notes.get(name, {})
+        tensors[name] = tensors[note["same_as"]] if "same_as" in note else _restore(read(name), note)
     return tensors
 
 
-def _restore(stored: torch.Tensor, note: dict[str, Any]) -> torch.Tensor:
-    tensor = stored.clone()  # `stored` maps the file, which may change or go
+def _restore(tensor: torch.Tensor, note: dict[str, Any]) -> torch.Tensor:
     if "dtype" in note:
         tensor = tensor.view(getattr(torch, note["dtype"])).view(note["shape"])
     return copy_with_strides(tensor, note["strides"]) if "strides" in note else tensor

@@ -4,8 +4,8 @@ import io
 import math
 import operator
 import pickle
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from importlib import import_module
 from typing import Any
@@ -230,17 +230,44 @@ def holds_data(tensor: torch.Tensor) -> bool:
 empty_on_current_device = vars(torch._C)["_dynamo"].guards._empty_strided_cuda
 
 
-def is_capturing() -> bool:
-    """Whether a CUDA graph is recording the current stream."""
-    return torch._C._cuda_isCurrentStreamCapturing()
+def _of_cuda(name: str) -> Any:
+    """The function itself, since a wrapper would double its cost. Builds without CUDA lack it."""
+    return vars(torch._C).get(f"_cuda_{name}")
 
 
-def current_stream(device_index: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(device_index)
+is_capturing: Callable[[], bool] = _of_cuda("isCurrentStreamCapturing")  # by a CUDA graph
+current_stream: Callable[[int], int] = _of_cuda("getCurrentRawStream")  # of the device with this index
+current_device: Callable[[], int] = _of_cuda("getDevice")
 
 
-def current_device() -> int:
-    return torch._C._cuda_getDevice()
+def matcher_of(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Takes as many values, and compares class, device, dtype, shape, strides, flags and the state of autocast."""
+    guards = vars(torch._C)["_dynamo"].guards
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+@contextmanager
+def allocating_from(device_index: int, pool: Any) -> Iterator[Callable[[], None]]:
+    """Inside it, this thread's tensors come from a pool, which lasts until each function so given has been called."""
+    _of_cuda("beginAllocateCurrentThreadToPool")(device_index, pool)
+    try:
+        yield partial(_of_cuda("releasePool"), device_index, pool)
+    finally:
+        _of_cuda("endAllocateToPool")(device_index, pool)
+
+
+_SETTINGS = [
+    *(partial(vars(torch._C)["_get_fp32_precision_getter"], "cuda", op) for op in ("matmul", "conv")),
+    *(vars(torch._C)[f"_get_{kind}_sdp_enabled"] for kind in ("flash", "mem_efficient", "cudnn", "math")),
+    *(vars(torch._C)[f"_get_cublas_allow_{dtype}_reduced_precision_reduction"] for dtype in ("fp16", "bf16")),
+    *(vars(torch._C)[f"_get_{name}"] for name in ("cublas_allow_fp16_accumulation", "deterministic_algorithms")),
+    *(vars(torch._C)[f"_get_cudnn_{name}"] for name in ("enabled", "deterministic", "benchmark")),
+]
+
+
+def library_settings() -> tuple[Any, ...]:
+    """The global settings by which products, convolutions and attention choose their kernels."""
+    return tuple(map(operator.call, _SETTINGS))
 
 
 def overrides_dispatch(tensor: torch.Tensor) -> bool:

@@ -7,6 +7,7 @@
     imported.mlir         the program as imported, for inputs whose layout the kernels cannot serve
     weights.safetensors
     inputs.safetensors    example inputs, if there are any
+    run.py, runtime.zip   what it takes to run the Python here without Stepwell
 
 An artifact is code, and loading it runs that code. The checksums find damage, not tampering.
 """
@@ -16,6 +17,7 @@ import os
 import shutil
 import uuid
 import zlib
+from collections.abc import Callable
 from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
@@ -30,6 +32,7 @@ from .build import Binary
 from .executable import Compiled, Executable
 from .levels import Level
 from .report import Kernel, Report
+from .standalone import SCRIPT, read_own_tensors, write_runtime
 
 KIND = "stepwell-artifact"
 FORMAT_VERSION = 1
@@ -73,6 +76,8 @@ def _write(executable: Executable, folder: Path) -> None:
     (folder / "program.mlir").write_bytes(compiled.final.text.encode())
     if compiled.aten is not None:
         (folder / "imported.mlir").write_bytes(compiled.aten.text.encode())
+    (folder / "run.py").write_bytes(SCRIPT.encode())
+    write_runtime(folder / "runtime.zip", [kernel.source for kernel in compiled.kernels.values()])
     # A file keeps ties, but no other sharing of memory, and a program that writes to its weights would notice.
     executable.check_no_overlap(weights.tensors, [at for at in executable.host.WRITTEN if at < len(weights.tensors)])
     save_tensors(dict(zip(weights.names, weights.tensors)), folder / "weights.safetensors")
@@ -129,11 +134,21 @@ def _file_checksum(path: Path) -> int:
     return checksum
 
 
-def load(path: str | PathLike[str]) -> Executable:
+def load(path: str | PathLike[str], *, cuda_graphs: bool = True) -> Executable:
     """Reads what `Executable.save` wrote. Kernels are built from their source for a GPU that has no cubins there."""
     folder = Path(path)
-    contents = _read_manifest(folder)
+    return _open(folder, _read_manifest(folder), load_tensors, cuda_graphs)
 
+
+def load_sources(folder: Path) -> Executable:
+    """For an artifact's `run.py`: builds its kernels from their source, which may have been edited."""
+    contents = json.loads((folder / "manifest.json").read_bytes())["contents"]
+    return _open(folder, contents | {"architectures": []}, read_own_tensors, cuda_graphs=False)
+
+
+def _open(
+    folder: Path, contents: dict[str, Any], read_tensors: Callable[[Path], dict[str, torch.Tensor]], cuda_graphs: bool
+) -> Executable:
     def text(name: str) -> str:
         return (folder / name).read_bytes().decode()
 
@@ -151,9 +166,10 @@ def load(path: str | PathLike[str]) -> Executable:
     compiled = Compiled(text("host.py"), kernels, level("program.mlir"), None, aten, binaries)
     remarks = [Remark(**remark) for remark in contents["remarks"]]
     report = Report(list(kernels.values()), contents["fallbacks"], remarks, contents["timings"])
-    executable = Executable(compiled, report, load_tensors(folder / "weights.safetensors"), owns_weights=True)
+    weights = read_tensors(folder / "weights.safetensors")
+    executable = Executable(compiled, report, weights, owns_weights=True, cuda_graphs=cuda_graphs)
     if contents["example_numbers"] is not None:
-        values = contents["example_numbers"] | load_tensors(folder / "inputs.safetensors")
+        values = contents["example_numbers"] | read_tensors(folder / "inputs.safetensors")
         inputs = [values[key] for key in sorted(values, key=int)]
         executable.example_inputs = executable.host.nest_inputs(torch.device("cpu"), *inputs)
     return executable

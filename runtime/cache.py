@@ -1,10 +1,22 @@
-"""The disk cache of built kernels. Processes share it without locks, since files appear whole or not at all."""
+"""The disk cache of programs, kernels and times. Processes share it without locks, since files appear whole.
+
+Each file or folder directly under one of its sections is an entry. The least recently used go once it is too large.
+"""
 
 import os
+import shutil
+import time
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
 from ..ir.errors import StepwellError
+
+_SECTIONS = ("programs", "kernels", "tuning")
+_DEFAULT_MEGABYTES = 2048
+_TALLY_UNIT = 4096  # bytes written for each byte of the tally, and the least that a file takes on a disk
+_SLACK = 1 / 8  # of the limit: so much is written between two trimmings
+_IN_USE_SECONDS = 600  # another process may still be building an entry that is younger
 
 
 def cache_folder() -> Path:
@@ -13,8 +25,15 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stepwell"
 
 
+def _limit() -> int:
+    text = os.environ.get("STEPWELL_CACHE_MEGABYTES") or str(_DEFAULT_MEGABYTES)
+    if not text.isdecimal():
+        raise StepwellError(f"STEPWELL_CACHE_MEGABYTES must be a whole number, not {text!r}")
+    return int(text) << 20
+
+
 def write_entry(path: Path, content: bytes) -> None:
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    draft, limit = path.with_name(f".{path.name}.{uuid.uuid4().hex}"), _limit()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -22,7 +41,40 @@ def write_entry(path: Path, content: bytes) -> None:
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
+        is_due = _tally(len(content)) > limit * _SLACK
     except OSError as error:
         raise StepwellError(
             f"cannot write to the kernel cache {cache_folder()} ({error.strerror}); set STEPWELL_CACHE_DIR"
         ) from None
+    if is_due:
+        _trim(int(limit * (1 - _SLACK)))
+
+
+def _tally(size: int) -> int:
+    """Counts these bytes, and gives all that any process has written since the last trimming. It saves a walk."""
+    with (cache_folder() / "tally").open("ab") as tally:
+        tally.write(b"." * (size // _TALLY_UNIT + 1))
+        return tally.tell() * _TALLY_UNIT
+
+
+def _trim(size: int) -> None:
+    with suppress(OSError):
+        (cache_folder() / "tally").unlink()
+    entries = [(*_usage(entry), entry) for section in _SECTIONS for entry in (cache_folder() / section).glob("*")]
+    excess = sum(taken for _, taken, _ in entries) - size
+    for last_use, taken, entry in sorted(entries):
+        if excess <= 0 or last_use > time.time() - _IN_USE_SECONDS:
+            break
+        excess -= taken
+        with suppress(OSError):
+            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+
+
+def _usage(entry: Path) -> tuple[float, int]:
+    """When an entry was last read or written, and its bytes."""
+    try:
+        files = [file.stat() for file in (entry.iterdir() if entry.is_dir() else [entry])] or [entry.stat()]
+    except OSError:  # another process is changing it
+        return time.time(), 0
+    last_use = max(max(file.st_atime, file.st_mtime) for file in files)
+    return last_use, sum(max(file.st_size, _TALLY_UNIT) for file in files)

@@ -1,4 +1,4 @@
-"""The few calls of the CUDA driver that it takes to load a cubin and launch it.
+"""The few calls of the CUDA driver that it takes to load a cubin and launch it, alone or in a graph.
 
 Triton's own launcher would compile C for each signature, which is slow and needs a C compiler where the program runs.
 """
@@ -6,7 +6,7 @@ Triton's own launcher would compile C for each signature, which is slow and need
 import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
-from ctypes import POINTER, c_char_p, c_int, c_uint, c_void_p, pointer
+from ctypes import POINTER, c_char_p, c_int, c_uint, c_uint64, c_void_p, pointer
 from functools import cache
 from typing import Any
 
@@ -20,15 +20,22 @@ _PARAMETER_TYPES: dict[str, list[Any] | None] = {
     "cuGetErrorString": [c_int, POINTER(c_char_p)],
     "cuDeviceGet": [POINTER(c_int), c_int],
     "cuDevicePrimaryCtxRetain": [POINTER(c_void_p), c_int],
-    "cuCtxGetCurrent": [POINTER(c_void_p)],
     "cuCtxPushCurrent_v2": [c_void_p],
     "cuCtxPopCurrent_v2": [POINTER(c_void_p)],
     "cuModuleLoadData": [POINTER(c_void_p), c_char_p],
     "cuModuleGetFunction": [POINTER(c_void_p), c_void_p, c_char_p],
     "cuFuncSetAttribute": [c_void_p, c_int, c_int],
-    # It takes the function, grid x y z, block x y z, shared bytes, stream, parameters and extra. Declaring that would
-    # triple the cost of a call, so the launcher wraps its pointers itself.
-    "cuLaunchKernel": None,
+    "cuStreamCreate": [POINTER(c_void_p), c_uint],
+    "cuStreamBeginCapture_v2": [c_void_p, c_int],
+    "cuStreamEndCapture": [c_void_p, POINTER(c_void_p)],
+    "cuGraphInstantiateWithFlags": [POINTER(c_void_p), c_void_p, c_uint64],
+    "cuGraphDestroy": [c_void_p],
+    "cuGraphExecDestroy": [c_void_p],
+    # Declared types triple the cost of a call, so those who call these on every run wrap the arguments themselves.
+    "cuCtxGetCurrent": None,
+    "cuLaunchKernelEx": None,
+    "cuGraphLaunch": None,
+    "cuMemcpyDtoDAsync_v2": None,
 }
 
 

@@ -2,22 +2,27 @@
 
 import hashlib
 import linecache
+import operator
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from os import PathLike
 from types import ModuleType
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
+from .. import torch_api
 from ..ir.errors import LayoutError, StepwellError
 from ..tensor_memory import find_overlap
 from .build import Binary, build_all, check_architecture
 from .faults import FaultFlags
 from .launch import Launch, launcher_for
 from .levels import Level
+from .replay import Replayer
 from .report import Kernel, Report
 from .weights import Weights
 
@@ -40,9 +45,20 @@ class Compiled:
 class _Placement:
     """How a program runs on one device."""
 
+    device: torch.device
     kind: str
-    interpreted: Level | None
-    launchers: dict[str, Launch]
+    is_interpreted: bool
+    run: Callable[..., list[Any]]  # takes the arguments of `@main`, and then the sizes
+
+
+class _Precedent(NamedTuple):
+    """A call that passed every guard and needed no copy. A call with tensors like its own need not be checked."""
+
+    length: int
+    matches: Callable[..., bool]
+    placement: _Placement
+    sizes: tuple[int, ...]
+    with_history: list[int]  # the inputs that require a gradient
 
 
 def architecture_of(device: torch.device) -> int:
@@ -61,6 +77,12 @@ def usable_device(device: torch.device | str) -> torch.device:
     if not torch.cuda.is_available() or (device.index or 0) >= torch.cuda.device_count():
         raise StepwellError(f"there is no device {device} on this machine")
     return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
+
+
+def _are_same_tensors(args: tuple[Any, ...], inputs: list[Any]) -> bool:
+    """Whether a call's arguments are its flat inputs, and are all tensors."""
+    is_flat = 0 < len(args) == len(inputs) and all(map(operator.is_, args, inputs))
+    return is_flat and all(isinstance(value, torch.Tensor) for value in args)
 
 
 def _load_host(source: str) -> Any:
@@ -82,6 +104,7 @@ class Executable:
         *,
         owns_weights: bool = False,
         engine: Engine | Literal["auto"] = "auto",
+        cuda_graphs: bool = True,
         device: torch.device | None = None,
         example_inputs: tuple[tuple[Any, ...], dict[str, Any]] | None = None,
         rebuild_outputs: Callable[[Any], Any] | None = None,
@@ -92,12 +115,15 @@ class Executable:
         self.host = _load_host(compiled.host_source)
         self.weights = Weights(self.host.WEIGHTS, weights, owns_weights)
         self.engine: Engine | Literal["auto"] = engine
+        self.cuda_graphs = cuda_graphs
         self.example_inputs = example_inputs
         can_run_as_traced = self.host.TRACED_ON != "cuda" or torch.cuda.is_available()
         self.device = device or usable_device(self.host.TRACED_ON if can_run_as_traced else "cpu")
         self._rebuild_outputs = rebuild_outputs
         self._placements: dict[torch.device, _Placement] = {}
         self._faults: FaultFlags | None = None
+        self._precedent: _Precedent | None = None
+        self._apart_at: object = None
         self._has_warned = False
         # Where the best kernels depend on data that no example showed: compiles again, for a call's arguments.
         self.recompile: Callable[[list[Any], torch.device], Executable] | None = None
@@ -110,19 +136,33 @@ class Executable:
         return "kernel" if engine == "prim" and self.compiled.prim is None else engine
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        host = self.host
         if self._faults is not None and self._faults.any_set():
             self.check()
-        device, inputs, sizes = host.check_inputs(args, kwargs, self.weights.device or self.device)
+        known = self._precedent
+        if known is None or kwargs or len(args) != known.length or not known.matches(*args):
+            return self._checked_call(args, kwargs)
+        _, _, placement, sizes, with_history = known
+        inputs = [*args]
+        for position in with_history:
+            inputs[position] = inputs[position].detach()
+        if self.weights.tensors or self.host.WRITTEN:
+            results = self._run(placement, inputs, sizes, are_arranged=True)
+        else:
+            results = placement.run(*inputs, *sizes)
+        outputs = self.host.nest_outputs(placement.device, results, *sizes)
+        return outputs if self._rebuild_outputs is None else self._rebuild_outputs(outputs)
+
+    def _checked_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        device, inputs, sizes = self.host.check_inputs(args, kwargs, self.weights.device or self.device)
         if self.recompile is not None:
             return self._first_call(device, inputs, args, kwargs)
         placement = self._placements.get(device) or self._place(device)
         if torch.is_autocast_enabled(placement.kind):  # tracing fixed the dtypes
             with torch.autocast(placement.kind, enabled=False):
-                results = self._run(placement, device, inputs, sizes)
+                results = self._run(placement, inputs, sizes)
         else:
-            results = self._run(placement, device, inputs, sizes)
-        outputs = host.nest_outputs(device, results, *sizes)
+            results = self._run(placement, inputs, sizes, sets_precedent=not kwargs and _are_same_tensors(args, inputs))
+        outputs = self.host.nest_outputs(device, results, *sizes)
         return outputs if self._rebuild_outputs is None else self._rebuild_outputs(outputs)
 
     def _first_call(self, device: torch.device, inputs: list[Any], args: Any, kwargs: Any) -> Any:
@@ -135,23 +175,39 @@ class Executable:
             vars(self.report).update(vars(other.report), timings=self.report.timings | other.report.timings)
         return self(*args, **kwargs)
 
-    def _run(self, placement: _Placement, device: torch.device, inputs: list[Any], sizes: tuple[int, ...]) -> list[Any]:
+    def _run(
+        self,
+        placement: _Placement,
+        inputs: list[Any],
+        sizes: tuple[int, ...],
+        are_arranged: bool = False,
+        sets_precedent: bool = False,
+    ) -> list[Any]:
         host = self.host
-        given = self.weights.on(device) + inputs
+        given = self.weights.on(placement.device) + inputs
         try:
             if host.WRITTEN:
-                self.check_no_overlap(given, host.WRITTEN)
-            arguments = self.weights.arranged() + host.arrange_inputs(*inputs, *sizes)
+                self._check_written_are_apart(given, sizes if are_arranged else None)
+            weights = self.weights.arranged()
+            arranged = inputs if are_arranged else host.arrange_inputs(*inputs, *sizes)
         except LayoutError as error:
-            return self._run_as_imported(given, device, error)
-        if placement.interpreted is not None:
-            results = placement.interpreted.run(arguments, device)
-        else:
-            flags = self._faults and self._faults.flags
-            results = host.main(device, placement.launchers, flags, *arguments, *sizes)
-        for position in host.WRITTEN:  # autograd cannot see what a kernel writes
-            torch.autograd.graph.increment_version(given[position])
+            return self._run_as_imported(given, placement.device, error)
+        if sets_precedent and all(
+            old.numel() and old.data_ptr() == new.data_ptr() for old, new in zip(inputs, arranged)
+        ):
+            with_history = [position for position, tensor in enumerate(inputs) if tensor.requires_grad]
+            self._precedent = _Precedent(len(inputs), torch_api.matcher_of(inputs), placement, sizes, with_history)
+        results = placement.run(*weights, *arranged, *sizes)
+        if host.WRITTEN:  # autograd cannot see what a kernel writes
+            torch.autograd.graph.increment_version([given[position] for position in host.WRITTEN])
         return results
+
+    def _check_written_are_apart(self, arguments: list[Any], sizes: tuple[int, ...] | None) -> None:
+        """Where the `sizes` settle every layout, a call at the same addresses as the last needs no check."""
+        places = None if sizes is None else (sizes, [*map(torch.Tensor.data_ptr, arguments)])
+        if places is None or places != self._apart_at:
+            self.check_no_overlap(arguments, self.host.WRITTEN)
+            self._apart_at = places
 
     def check_no_overlap(self, arguments: list[Any], written: list[int]) -> None:
         if overlap := find_overlap(arguments, written):
@@ -163,7 +219,7 @@ class Executable:
             raise error
         if not self._has_warned:
             self._has_warned = True
-            warnings.warn(f"{error}; such calls run the traced ops in eager PyTorch instead", stacklevel=4)
+            warnings.warn(f"{error}; such calls run the traced ops in eager PyTorch instead", stacklevel=5)
         detached = [value.detach() if isinstance(value, torch.Tensor) else value for value in arguments]
         return self.compiled.aten.run(detached, device)
 
@@ -172,22 +228,35 @@ class Executable:
         if device.type == "meta":
             raise StepwellError("the inputs are meta tensors, which hold no data")
         if engine != "gpu":
-            placement = _Placement(device.type, self.compiled.prim if engine == "prim" else self.compiled.final, {})
+            level = (self.compiled.prim if engine == "prim" else None) or self.compiled.final
+            count = len(self.weights.tensors) + len(self.host.INPUTS)
+            placement = _Placement(device, device.type, True, lambda *values: level.run([*values[:count]], device))
         elif device.type == "cuda":
-            placement = _Placement(device.type, None, self._load_kernels(device))
+            placement = _Placement(device, device.type, False, self._main_on(device))
         else:
             raise StepwellError(f"the engine 'gpu' needs CUDA tensors, but the inputs are on {device}")
         self._placements[device] = placement
         return placement
 
+    def _main_on(self, device: torch.device) -> Callable[..., list[Any]]:
+        main = partial(self.host.main, device, self._load_kernels(device), self._faults and self._faults.flags)
+        can_replay = self.cuda_graphs and hasattr(self.host, "STEPS")
+        return Replayer(self.host, main, device, self.report.remarks) if can_replay else main
+
     def _load_kernels(self, device: torch.device) -> dict[str, Launch]:
         arch = architecture_of(device)
         if self.host.FAULTS and self._faults is None:
             self._faults = FaultFlags(self.host.FAULTS)
-        return {
-            name: launcher_for(kernel, binary, device.index, arch)
-            for (name, kernel), binary in zip(self.compiled.kernels.items(), self._binaries_for(arch))
-        }
+
+        def load() -> dict[str, Launch]:
+            pairs = zip(self.compiled.kernels.items(), self._binaries_for(arch))
+            return {name: launcher_for(kernel, binary, device.index, arch) for (name, kernel), binary in pairs}
+
+        if arch in self.compiled.binaries:
+            with suppress(StepwellError):  # built elsewhere, perhaps by a toolchain that is newer than this driver
+                return load()
+            self.compiled.binaries.pop(arch, None)
+        return load()
 
     def _binaries_for(self, arch: int) -> list[Binary]:
         if arch not in self.compiled.binaries:
@@ -204,7 +273,7 @@ class Executable:
     def check(self) -> None:
         """Waits for the GPU, and raises the error that a kernel has reported since the last check, if one has."""
         for device, placement in list(self._placements.items()):
-            if placement.interpreted is None:
+            if not placement.is_interpreted:
                 torch.cuda.synchronize(device)
         if self._faults is not None:
             self._faults.raise_and_clear()

@@ -1,5 +1,6 @@
 """Fault flags: words of pinned memory that a kernel sets, and that the CPU reads without waiting for the GPU."""
 
+import ctypes
 from collections.abc import Sequence
 
 import torch
@@ -22,15 +23,17 @@ class FaultFlags:
         self._faults = faults
         memory = pinned_words(len(faults), ALIGNMENT // 4)
         self.flags = [row[:1] for row in memory]
-        self._words = memory.numpy()
-        self._all_clear = self._words.tobytes()
+        self._memory = memory
+        self._bytes = (ctypes.c_char * memory.nbytes).from_address(memory.data_ptr())
+        self._all_clear = self._bytes.raw
 
     def any_set(self) -> bool:
-        return self._words.tobytes() != self._all_clear
+        return self._bytes.raw != self._all_clear
 
     def raise_and_clear(self) -> None:
         """Raises the error of the first flag that is set, if any is. No kernel may still be running."""
-        raised = self._words[:, 0].nonzero()[0]
-        self._words[:] = 0
-        if len(raised):
-            raise StepwellError(*self._faults[raised[0]])
+        words = (ctypes.c_int32 * self._memory.numel()).from_buffer_copy(self._bytes)[:: ALIGNMENT // 4]
+        self._bytes.raw = self._all_clear
+        for word, fault in zip(words, self._faults):
+            if word:
+                raise StepwellError(*fault)

@@ -3,9 +3,9 @@
 import struct
 import threading
 from collections.abc import Callable, Sequence
-from ctypes import addressof, c_int64, c_void_p, pointer
+from ctypes import addressof, byref, c_int64, c_void_p
 
-import torch
+from torch import Tensor
 
 from .. import torch_api
 from ..ir.errors import StepwellError
@@ -14,8 +14,9 @@ from .cutedsl.launch import CuteLauncher
 from .driver import Driver, cuda_driver
 from .report import ALIGNMENT, MAX_BLOCKS, Kernel
 
-Launch = Callable[[int, Sequence[torch.Tensor], Sequence[int]], None]  # takes the number of blocks, buffers and sizes
+Launch = Callable[[int, Sequence[Tensor], Sequence[int]], None]  # takes the number of blocks, buffers and sizes
 _Loaded = tuple[c_void_p, int, int]  # the function, its threads and its bytes of shared memory
+_address_of = Tensor.data_ptr
 
 
 def launcher_for(kernel: Kernel, binary: Binary, device_index: int, arch: int) -> Launch:
@@ -24,14 +25,19 @@ def launcher_for(kernel: Kernel, binary: Binary, device_index: int, arch: int) -
     return Launcher(cuda_driver(), kernel, binary, device_index, arch)
 
 
+# A CUlaunchConfig without attributes: the grid, the block, bytes of shared memory and the stream. Parameters follow it.
+_CONFIGURATION = "7IQ16x"
+
+
 class _Scratch(threading.local):
     """The memory that the driver reads and writes during a launch. Each thread gets its own."""
 
     def __init__(self, parameters: int) -> None:
-        values = (c_int64 * parameters)()  # those that are never written are Triton's scratch pointers, and stay null
-        addresses = (c_void_p * parameters)(*(addressof(values) + 8 * slot for slot in range(parameters)))
+        start = struct.calcsize(_CONFIGURATION)
+        memory = (c_int64 * (start // 8 + parameters))()  # Triton's scratch pointers are never written, and stay null
+        addresses = (c_void_p * parameters)(*(addressof(memory) + start + 8 * slot for slot in range(parameters)))
         context = c_void_p()
-        self.parts = values, addresses, context, pointer(context)
+        self.parts = memory, byref(memory), byref(addresses), context, byref(context)
 
 
 class Launcher:
@@ -42,32 +48,31 @@ class Launcher:
         self._context = driver.context_of(device_index)
         self._aligned = self._load(binary)
         self._variants: dict[tuple[int, ...], _Loaded] = {}
-        self._pack = struct.Struct(f"{len(kernel.signature)}q").pack_into
+        self._pack = struct.Struct(f"{_CONFIGURATION}{len(kernel.signature)}q").pack_into
         self._scratch = _Scratch(binary.parameters)
 
-    def __call__(self, blocks: int, buffers: Sequence[torch.Tensor], sizes: Sequence[int] = ()) -> None:
-        if blocks <= 0:
-            return
-        if blocks > MAX_BLOCKS:
+    def __call__(self, blocks: int, buffers: Sequence[Tensor], sizes: Sequence[int] = ()) -> None:
+        if not 0 < blocks <= MAX_BLOCKS:
+            if blocks <= 0:
+                return
             raise StepwellError(f"{self._kernel.name} needs {blocks} blocks, and CUDA allows {MAX_BLOCKS}")
-        pointers = [buffer.data_ptr() for buffer in buffers]
+        pointers = [*map(_address_of, buffers)]
         function, threads, shared_bytes = self._aligned
         for address in pointers:
             if address % ALIGNMENT:
                 function, threads, shared_bytes = self._variant_for(pointers)
                 break
 
-        values, addresses, context, context_pointer = self._scratch.parts
-        self._pack(values, 0, *pointers, *sizes)
-        stream = c_void_p(torch_api.current_stream(self._device_index))
-        arguments = (function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, addresses, None)
+        memory, configuration, parameters, context, context_pointer = self._scratch.parts
+        stream = torch_api.current_stream(self._device_index)
+        self._pack(memory, 0, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, *pointers, *sizes)
         library = self._driver.library
         library.cuCtxGetCurrent(context_pointer)
         if context.value == self._context:
-            status = library.cuLaunchKernel(*arguments)
+            status = library.cuLaunchKernelEx(configuration, function, parameters, None)
         else:  # a thread that has not used CUDA yet, or one whose current device is another
             with self._driver.inside(self._context):
-                status = library.cuLaunchKernel(*arguments)
+                status = library.cuLaunchKernelEx(configuration, function, parameters, None)
         if status:
             self._driver.check(status, f"launch {self._kernel.name}")
 

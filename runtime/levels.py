@@ -1,5 +1,6 @@
 """The IR that an executable keeps for the interpreter. xDSL is imported only when some of it is run or printed."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,9 +10,9 @@ if TYPE_CHECKING:
 
 
 class Level:
-    """A program at one level, held as a module or as the text of one."""
+    """A program at one level, held as a module, as the text of one, or as a function that makes it when needed."""
 
-    def __init__(self, program: "ModuleOp | str", name: str = "<text>") -> None:
+    def __init__(self, program: "ModuleOp | str | Callable[[], ModuleOp]", name: str = "<text>") -> None:
         self._program, self._name = program, name
 
     @property
@@ -20,6 +21,8 @@ class Level:
             from ..dialects.text import parse_module
 
             self._program = parse_module(self._program, self._name)
+        elif callable(self._program):
+            self._program = self._program()
         return self._program
 
     @property
@@ -28,7 +31,7 @@ class Level:
             return self._program
         from ..dialects.text import print_module
 
-        return print_module(self._program)
+        return print_module(self.module)
 
     def run(self, arguments: list[Any], device: torch.device) -> list[Any]:
         from .interpreter import interpret

@@ -1,5 +1,6 @@
 """Saving and loading tensors and compiled programs."""
 
+import dataclasses
 import json
 
 import pytest
@@ -7,6 +8,7 @@ import stepwell
 import torch
 from harness import Counter, run_python
 from stepwell import StepwellError
+from stepwell.runtime import executable
 from stepwell.runtime.artifact import is_artifact
 from stepwell.tensor_files import load_tensors, save_tensors
 from torch.testing import assert_close
@@ -79,3 +81,38 @@ def test_saving_leaves_other_folders_alone(tmp_path):
         with pytest.raises(StepwellError, match="not a Stepwell artifact"):
             compiled.save(path)
     assert (tmp_path / "manifest.json").read_text() == "{}"
+
+
+WITHOUT_STEPWELL = """import runpy, sys, torch
+sys.modules.update(dict.fromkeys(["xdsl", "safetensors", "sympy", "networkx", "rich"]))
+sys.path.insert(0, "saved/runtime.zip")
+program = runpy.run_path("saved/run.py")["load"]()
+assert "runtime.zip" in sys.modules["stepwell"].__file__
+assert program.weights.tensors[0].tolist() == [0, 1, 2, 3] and program.example_inputs[0][0].tolist() == [1] * 4
+assert len(program.build(90)) == len(program.report.kernels) > 0
+if torch.cuda.is_available():
+    assert program(torch.ones(4, device="cuda"))["sums"].tolist() == [0, 1, 3, 6]
+    runpy.run_path("saved/run.py", run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize("backend", ["triton", "cutedsl"])
+def test_the_generated_python_runs_without_stepwell(tmp_path, backend):
+    stepwell.compile(Counter(), (torch.ones(4),), backend=backend).save(tmp_path / "saved")
+    with next(tmp_path.glob("saved/kernels/*.py")).open("a") as kernel:
+        kernel.write("# edited\n")
+    run_python(WITHOUT_STEPWELL, tmp_path)
+
+
+def test_a_cubin_that_the_driver_refuses_is_built_again(artifact, monkeypatch):
+    def launcher_for(kernel, binary, device_index, arch):
+        if binary.cubin == b"too new":
+            raise StepwellError("device kernel image is invalid")
+        return binary
+
+    monkeypatch.setattr(executable, "launcher_for", launcher_for)
+    monkeypatch.setattr(executable, "architecture_of", lambda device: 90)
+    loaded = stepwell.load(artifact)
+    saved = loaded.compiled.binaries[90]
+    loaded.compiled.binaries[90] = [dataclasses.replace(binary, cubin=b"too new") for binary in saved]
+    assert list(loaded._load_kernels(torch.device("cuda", 0)).values()) == saved

@@ -11,7 +11,7 @@ import stepwell
 import torch
 from harness import run_python
 from stepwell import StepwellError, torch_api
-from stepwell.runtime import allocation, build, faults
+from stepwell.runtime import allocation, build, driver, faults
 from stepwell.runtime.driver import Driver
 from stepwell.runtime.launch import Launcher
 from stepwell.runtime.report import Kernel
@@ -68,6 +68,10 @@ def test_build_errors_are_short(tmp_path, monkeypatch):
         build.build(COPY, 90)
 
 
+class LaunchConfig(ctypes.Structure):
+    _fields_ = [("geometry", c_uint * 7), ("stream", c_void_p), ("attributes", c_void_p), ("count", c_uint)]
+
+
 class FakeCuda:
     """C functions with the prototypes of cuda.h, so that arguments go through ctypes as they do to the real driver."""
 
@@ -89,8 +93,9 @@ class FakeCuda:
             "cuModuleLoadData": (self.load, handle, c_void_p),
             "cuModuleGetFunction": (lambda out, module, name: self.put(out, module), handle, c_void_p, c_char_p),
             "cuFuncSetAttribute": (lambda *call: self.attributes.append(call) or 0, c_void_p, c_int, c_int),
-            "cuLaunchKernel": (self.launch, c_void_p, *[c_uint] * 7, c_void_p, POINTER(POINTER(c_int64)), c_void_p),
+            "cuLaunchKernelEx": (self.launch, POINTER(LaunchConfig), c_void_p, POINTER(POINTER(c_int64)), c_void_p),
         }
+        functions |= {name: (lambda: 1,) for name in driver._PARAMETER_TYPES if name not in functions}
         self.callbacks = {name: ctypes.CFUNCTYPE(c_int, *types)(body) for name, (body, *types) in functions.items()}
         untyped = {name: ctypes.cast(callback, ctypes.CFUNCTYPE(c_int)) for name, callback in self.callbacks.items()}
         self.library = types.SimpleNamespace(**untyped)
@@ -107,10 +112,10 @@ class FakeCuda:
         self.images.append((ctypes.string_at(image, 4096), self.stack[-1]))
         return self.put(out, self.HANDLE + 100 + len(self.images))
 
-    def launch(self, function, *rest):
-        *geometry, stream, parameters, extra = rest
-        values = [parameters[slot][0] for slot in range(5)]
-        self.launches.append((function, geometry, stream, values, extra, self.stack[-1]))
+    def launch(self, pointer, function, parameters, extra):
+        config, values = pointer[0], [parameters[slot][0] for slot in range(5)]
+        self.launches.append((function, list(config.geometry), config.stream, values, extra, self.stack[-1]))
+        assert (config.attributes, config.count) == (None, 0)
         return self.status
 
 

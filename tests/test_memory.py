@@ -61,4 +61,5 @@ def test_peak_memory_is_no_higher_than_eagers(model):
     sizes = {"num_hidden_layers": 3, "hidden_size": 256, "num_attention_heads": 4, "vocab_size": 1000}
     network = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(model, use_cache=False, **sizes))
     network, tokens = network.to(DEVICE).eval(), torch.randint(1000, (8, 256), device=DEVICE)
-    assert peak_bytes(stepwell.compile(network, (tokens,)), tokens) <= peak_bytes(network, tokens)
+    compiled = stepwell.compile(network, (tokens,), cuda_graphs=False)  # a graph's memory would not be counted
+    assert peak_bytes(compiled, tokens) <= peak_bytes(network, tokens)

@@ -16,12 +16,16 @@ ROOT = Path(__file__).resolve().parents[1]
 LAYERS = {"ir": 0, "dialects": 1, "tensor_memory": 0, "tensor_files": 1, "lowering": 2, "runtime": 2}
 LAYERS |= {
     "autotune": 3,
+    "freeze": 3,
+    "options": 3,
+    "program_cache": 3,
     "compiler": 4,
     "asm_operator": 5,
     "templates": 5,
     "ops": 6,
     "tools": 5,
     "scan_gradient": 4,
+    "training_formulas": 4,
     "torch_backend": 5,
 }
 SOURCES = sorted(path for layer in LAYERS for path in [*(ROOT / layer).rglob("*.py"), *ROOT.glob(f"{layer}.py")])

@@ -148,6 +148,22 @@ def test_other_strides_are_copied_and_results_have_no_history(engine):
     assert not result.requires_grad
 
 
+def test_a_call_is_checked_unless_it_is_like_the_last():
+    x = torch.randn(4, 4)
+    compiled = stepwell.compile(lambda x: (x @ x, x + 1), (x,))
+    for other in (x.t(), x._neg_view(), x.clone().requires_grad_(), torch.nn.Parameter(x), x + 1):
+        for given in (x, x, other, other):
+            results = compiled(given)
+            assert_close(results, (given @ given, given + 1))
+            assert not any(result.requires_grad for result in results)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert compiled(x)[0].dtype == torch.float32
+    for wrong in ([x.half()], [x[:2]], [x.to_sparse()], [x.to("meta")], [3], [], [x, x]):
+        compiled(x)
+        with pytest.raises(StepwellError):
+            compiled(*wrong)
+
+
 def add_twice(x, y):
     x.add_(1)
     return x + y
@@ -155,7 +171,9 @@ def add_twice(x, y):
 
 def test_overlapping_or_strided_mutated_inputs_run_eagerly_with_one_warning():
     compiled = stepwell.compile(add_twice, (torch.ones(4), torch.ones(4)))
-    memory, expected = torch.arange(8.0), torch.arange(8.0)
+    memory, expected, apart = torch.arange(8.0), torch.arange(8.0), torch.ones(2, 4)
+    for _ in range(3):
+        compiled(*apart)
     with pytest.warns(UserWarning, match="shares memory with input 1"):
         assert_close(compiled(memory[:4], memory[2:6]), add_twice(expected[:4], expected[2:6]))
     with warnings.catch_warnings(action="error"):

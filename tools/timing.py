@@ -13,7 +13,8 @@ _SLOW_MS = 20  # a call that takes longer is steady enough to be timed a few tim
 
 
 def median_ms(call: Callable[[], Any], device: torch.device) -> float:
-    call()  # the first call compiles
+    for _ in range(3 if device.type == "cuda" else 1):  # the first call compiles, and the next may record a graph
+        call()
     estimate = _clock_ms(call, device)
     if estimate > 1000:
         return estimate

@@ -4,6 +4,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from .body import BodyEmitter, written_arguments
 from .interface import InterfaceEmitter
+from .replay import emit_replay_facts
 from .spelling import Code
 
 
@@ -18,6 +19,7 @@ def emit_host(module: ModuleOp) -> str:
     body.emit_main()
     interface.emit_nest_outputs()
     interface.emit_nest_inputs()
+    emit_replay_facts(module, code, interface.sizes, interface.fixed)
 
     input_labels = [interface.labels[position] for position in interface.inputs]
     header = [
