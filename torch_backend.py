@@ -7,7 +7,7 @@ are plain programs of ATen ops, which compile as any other does.
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
-from functools import cache, partial
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -20,9 +20,6 @@ from .compiler import Options, compile_program
 from .dialects.text import print_module
 from .ir.errors import StepwellError
 from .ir.literals import leaves
-from .lowering.decompose import rules  # noqa: F401 (fills the tables)
-from .lowering.decompose.registry import RULES
-from .lowering.decompose.schemas import schema_of
 from .lowering.importer.custom_ops import LOWERINGS
 from .lowering.importer.mistyped import right_types
 from .lowering.importer.module import import_trace
@@ -30,8 +27,9 @@ from .lowering.importer.trace import trace_of_graph
 from .lowering.reproducer import saving_reproducer
 from .runtime.cache import cache_folder
 from .scan_gradient import use_own_gradients
+from .training_formulas import formulas
 
-_OPTIONS = [*(field.name for field in fields(Options) if field.name != "arch"), "dump_ir"]
+_OPTIONS = [*(field.name for field in fields(Options) if field.name not in ("arch", "freeze")), "dump_ir"]
 _log = logging.getLogger("stepwell")
 _graph_numbers = count()
 
@@ -50,18 +48,11 @@ def compile_graph(
     compilers = [
         partial(_compile, f"{number}-{role}", settings, folder) for role in ("inference", "forward", "backward")
     ]
-    decompositions = {op: function for op, function in _gradient_formulas().items() if op not in LOWERINGS}
+    trains = torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in inputs)
+    decompositions = {op: function for op, function in formulas(trains).items() if op not in LOWERINGS}
     use_own_gradients(graph)
     with right_types():
         return torch_api.compile_with_autograd(graph, inputs, decompositions, *compilers)
-
-
-@cache
-def _gradient_formulas() -> dict[Any, Callable[..., Any]]:
-    """PyTorch's own, in simpler ops, for each backward op that has no rule here and is no library call."""
-    schemas = {op: schema_of(str(op)) for op in torch_api.decompositions() if "backward" in str(op)}
-    needed = [op for op, schema in schemas.items() if not schema.is_library and schema.rule_in(RULES) is None]
-    return {op: torch_api.decompositions()[op] for op in needed}
 
 
 def _compile(name: str, options: Options, folder: Any, graph: GraphModule, inputs: Sequence[Any]) -> Any:

@@ -74,10 +74,23 @@ def test_a_convolutional_block_updates_its_statistics():
         check_training(model, (randn(2, 2, 6, 6),), (randn(2, 2, 6, 6),), tolerance=1e-3)
 
 
-@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 def test_cross_entropy(reduction):
     loss = nn.CrossEntropyLoss(torch.rand(5), ignore_index=2, reduction=reduction).to(DEVICE)
-    check_training(loss, (randn(6, 5), torch.tensor([0, 2, 4, 4, 1, 2], device=DEVICE)))
+    targets = torch.tensor([0, 2, 4, 4, 1, 2], device=DEVICE)
+    check_training(loss, (randn(6, 5), targets), (randn(5), targets[3]))
+
+
+def test_cross_entropy_keeps_nothing_as_large_as_its_scores():
+    scores, targets, kept = randn(6, 500, dtype=torch.bfloat16), torch.arange(6, device=DEVICE), []
+    loss = compiled(lambda scores: nn.functional.cross_entropy(scores.float(), targets))
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
+        loss(scores).backward()
+    assert [x.data_ptr() for x in kept if x.numel() >= 3000] == [scores.data_ptr()]
+
+
+def test_log_sigmoid():
+    check_training(nn.functional.logsigmoid, ((randn(64).detach() * 40).requires_grad_(),))
 
 
 @pytest.mark.parametrize(
