@@ -170,6 +170,7 @@ def test_epilogues_share_the_kernel(name):
         lambda a, b: (y := a @ b)[:, :12] * y[:, 12:],
         lambda a, b: ((x := a.exp()) @ b) * x,
         lambda a, b: ((x := a * 2) @ b, x),
+        lambda a, b: ((x := a.float()) @ b.float(), x.sort().values),
         lambda a, b: (x := a.softmax(-1)) @ x,
         lambda a, b: ((y := a @ b), y.clone(), y.t()),
     ],

@@ -24,6 +24,7 @@ from .narrow import keep_rows_narrow
 from .shared_memory import plan_shared_memory
 
 _TRITON_ONLY = (kernel.ScanOp, kernel.SortOp, kernel.ExtractOp, kernel.PublishOp, kernel.LookbackOp)
+_TRITON_ONLY += (kernel.TransposeOp, kernel.RepeatOp, kernel.InterleaveOp, kernel.DealOp)
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,8 @@ def _multiples_of_sizes(function: kernel.FuncOp, launches: list[host.LaunchOp], 
 def _distribute(function: kernel.FuncOp, multiples: Mapping[SSAValue, int], target: host.TargetOp) -> None:
     if function.cluster > 1 and target.capability < FIRST_WITH_CLUSTERS:
         raise _Refusal(f"sm_{target.capability} has no clusters")
+    if any(isinstance(op, kernel.DotOp) for op in function.body.walk()):
+        raise _Refusal("the CuteDSL back end generates no products")
     tiles = [shape_of(value) for op in function.body.walk() for value in op.results if isinstance(value.type, TileType)]
     shape = common_shape(tiles) or (1,)
     if len(shape) > 2 or any(len(own) != len(shape) or math.prod(own).bit_count() > 1 for own in tiles):

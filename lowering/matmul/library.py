@@ -1,8 +1,8 @@
 """Leaving a product to cuBLAS, through PyTorch."""
 
-from typing import Any
+from typing import Any, cast
 
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from ...dialects import host, prim, scalar
 from ...ir.builder import Builder
@@ -24,7 +24,8 @@ _WITH_BIAS = {2: "aten.addmm.default", 3: "aten.baddbmm.default"}
 def call_library(op: prim.MatmulOp, epilogue: LibraryEpilogue, sizes: Ranges) -> str:
     """Replaces a product and its `epilogue` by a call, and returns the callee."""
     old, shape, dtype = epilogue.result, shape_of(op.result), dtype_of(op.left)
-    builder = Builder(op.parent, old.owner.next_op, op.location)  # type: ignore[arg-type, union-attr]
+    builder = Builder.before(op)
+    builder.next_op = cast(Operation, old.owner)  # by when the bias is there too
     operands = [in_memory(operand.value, builder, sizes, operand.by_columns) for operand in operands_of(op, sizes)]
     callee, options = _PLAIN.get(len(shape), "aten.matmul.default"), dict[str, Any]()
     if epilogue.bias is not None or epilogue.alpha != 1:

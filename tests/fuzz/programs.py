@@ -14,6 +14,7 @@ from functools import partial
 
 import stepwell
 import torch
+from torch.nn.attention.flex_attention import flex_attention
 
 FLOATS = ("float32", "float32", "bfloat16", "float16", "float64")
 DTYPES = (*FLOATS, "int64", "int32", "int16", "int8", "uint8", "bool")
@@ -88,7 +89,16 @@ STEPS = {
     ],
     "product": [
         "{a}.nan_to_num(0, 0, 0).double() @ {b}.nan_to_num(0, 0, 0).double().transpose(-1, 0)",
+        *("{a} @ {b}.to({a}.dtype).mT", "{a}.mT @ {b}.to({a}.dtype)", "{a}.bfloat16() @ {b}.bfloat16().mT"),
+        "torch.nn.functional.linear({a}.half(), {b}.half().flatten(0, -2), {c}.half().flatten()[:1]).relu()",
+        "torch.addmm({c}.bfloat16().sum(), {a}.bfloat16().t(), {b}.bfloat16(), beta={k}, alpha={j})",
+        "torch.einsum('i...j,k...j->k...i', {a}.half(), {b}.half())",
+        "{a}.repeat_interleave(2, -1).bfloat16() @ nibbles({b}.long().byte()).bfloat16().sub({k}).mT",
+    ],
+    "attention": [
         "torch.nn.functional.scaled_dot_product_attention(*[{a}.nan_to_num(0, 0, 0).double()[None]] * 3)",
+        "attend({a}, {b}, lambda s, b, h, m, n: s / 8 + (n - m) * {k})",
+        "attend({a}, {b}, lambda s, b, h, m, n: torch.where((m + {k} >= n) & (m - n < 9 * {j}), s / 8, -torch.inf))",
     ],
     "asm": [
         "xor_bytes({a}.long().byte(), {b}.long().byte())",
@@ -97,13 +107,21 @@ STEPS = {
     ],
 }
 _WEIGHTS = {"pointwise": 6, "view": 4, "copy": 2, "mutation": 2, "reduction": 3, "scan": 2, "indexing": 2, "scatter": 2}
+_WEIGHTS["product"] = 3
 
 
 def _asm(text, constraints, dtype, pack=1):
     return partial(stepwell.inline_asm_elementwise, asm_str=text, constraints=constraints, dtype=dtype, pack=pack)
 
 
+def _attend(a, b, score_mod):
+    queries, keys = (x.float().nan_to_num(0, 0, 0).clamp(-4, 4).flatten(0, -2)[None, None] for x in (a, b))
+    return flex_attention(queries, keys, keys.abs(), score_mod)
+
+
 _NAMES = {
+    "attend": _attend,
+    "nibbles": lambda byte: torch.stack([byte & 15, byte >> 4], -1).flatten(-2),
     "torch": torch,
     "stepwell": stepwell,
     "xor_bytes": _asm("xor.b32 $0, $1, $2;", "=r,r,r", torch.uint8, pack=4),
@@ -206,7 +224,7 @@ def generate(seed):
             verdicts = {_try(expression, state, kind == "mutation") for state in states}
             if "fails" not in verdicts and (kind != "mutation" or verdicts == {"exact"}):
                 program = replace(program, steps=(*program.steps, (f"v{number}", expression)))
-                usable += [f"v{number}"] * (verdicts == {"exact"} and kind != "rounded")
+                usable += [f"v{number}"] * (verdicts == {"exact"} and kind not in ("rounded", "attention"))
                 for state in states:
                     state[f"v{number}"] = eval(expression, state)
                 break
@@ -254,14 +272,16 @@ def _try(expression, state, mutates):
         target, index = (operands[name] for name in names_in(expression)[:2])
         if index.numel() * math.prod(target.shape[1:]) > _MOST_ELEMENTS:
             return "fails"
-    if "attention" in expression and not all(x.numel() for x in operands.values()):
+    if "atten" in expression.replace("flatten", "") and not all(x.numel() for x in operands.values()):
         return "fails"  # with no heads, PyTorch 2.11 divides by zero and ends the process
     wide = {name: x.double() if x.is_floating_point() else x for name, x in operands.items()}
+    if "attend" in expression and max(x.numel() // x.shape[-1] if x.ndim else 0 for x in operands.values()) > 300:
+        return "fails"
     try:
         result, exact = (
             eval(expression, _NAMES | (deepcopy(given) if mutates else given)) for given in (operands, wide)
         )
-    except (RuntimeError, IndexError, ValueError, TypeError, stepwell.StepwellError):
+    except (RuntimeError, IndexError, ValueError, TypeError, AssertionError, stepwell.StepwellError):
         return "fails"
     if result.numel() > _MOST_ELEMENTS or result.ndim > 5:
         return "fails"

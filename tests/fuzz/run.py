@@ -25,6 +25,7 @@ from stepwell.compiler import Options, compile_program
 from stepwell.dialects.program import main_of, ranges_of
 from stepwell.dialects.text import parse_module, print_module, verify
 from stepwell.lowering.importer import read_program
+from stepwell.lowering.pipeline import default_pipeline
 from stepwell.lowering.scatter.choose import STRATEGIES
 from stepwell.runtime.cutedsl import cutedsl_version
 
@@ -47,6 +48,7 @@ def options_for(seed):
         "deterministic": chance.random() < 0.15,
         "scatter": chance.choice(["auto", *STRATEGIES]),
         "schedule": chance.choice(_SCHEDULES) if chance.random() < 0.3 else None,
+        "matmul": chance.choice(["", "strategy=library", "strategy=fused", "strategy=fused", "strategy=fused parts=2"]),
     }
 
 
@@ -68,10 +70,11 @@ def check(program, options, thorough=False):
             text = print_module(module)
             assert print_module(parse_module(text)) == text, "a dump does not parse back to itself"
 
-    options = dict(options)
-    schedule = options.pop("schedule")
+    schedule, plain = options["schedule"], {key: options[key] for key in options.keys() - {"schedule", "matmul"}}
+    first, *rest = forcing(*schedule) if schedule else [default_pipeline(options["numerics"])]
+    pipeline = [first.replace("choose-matmul", f"choose-matmul{{{options['matmul']}}}"), *rest]
     for engine in ENGINES:
-        chosen = Options(engine=engine, pipeline=schedule and forcing(*schedule), **options)
+        chosen = Options(engine=engine, pipeline=pipeline, **plain)
         try:
             compiled = compile_program(imported, chosen, after_pass=after_pass if engine == ENGINES[0] else None)
         except StepwellError as error:
