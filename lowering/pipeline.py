@@ -3,9 +3,11 @@
 from xdsl.passes import ModulePass
 
 from .attention import ScheduleAttention, SimplifyAttention, TileAttention
+from .channels_last import ChannelsLast
 from .cutedsl.distribute import Distribute
 from .cutedsl.splice import SpliceHooks
 from .decompose import Decompose
+from .fold_masks import FoldMasks
 from .fuse import Fuse
 from .matmul import ChooseMatmul
 from .outline import Outline
@@ -23,6 +25,8 @@ from .write_in_place import WriteInPlace
 _IN_ORDER: tuple[type[ModulePass], ...] = (
     Decompose,
     Simplify,
+    FoldMasks,
+    ChannelsLast,
     ChooseScatter,
     PartitionScatter,
     LowerScatter,

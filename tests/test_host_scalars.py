@@ -43,3 +43,12 @@ def test_arithmetic_does_not_round_one_to_16_bits():
     x, scale = torch.full((4,), 2.0**-10, dtype=torch.float16, device=DEVICE), torch.tensor(2.0**20)
     for compiled in compiled_for_gpu(lambda x, scale: (x * scale, scale * x), x, scale):
         assert_close(compiled(x, scale), (torch.full_like(x, 1024),) * 2)
+
+
+def test_a_float_that_dynamo_made_a_tensor_is_converted_on_the_host():
+    def program(x, scale):
+        return x * torch.ops.prims.convert_element_type.default(scale, torch.float32)
+
+    x, scale = torch.randn(4, device=DEVICE), torch.tensor(1.5, dtype=torch.float64)
+    for compiled in compiled_for_gpu(program, x, scale):
+        assert_close(compiled(x, scale), x * 1.5)

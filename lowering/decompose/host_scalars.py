@@ -29,7 +29,7 @@ def views_host_scalar(entry: Entry) -> bool:
 def is_host_arithmetic(op: AtenCallOp) -> bool:
     """Whether an op only makes such tensors, from others and from numbers."""
     tensors = [type_ for type_ in (*op.operand_types, *op.result_types) if isinstance(type_, TensorType)]
-    return op.callee.startswith("aten.") and bool(tensors) and all(map(_is_host_scalar, tensors))
+    return op.callee.startswith(("aten.", "prims.")) and bool(tensors) and all(map(_is_host_scalar, tensors))
 
 
 def read_on_device(scope: Scope, alias: Alias) -> Tensor:

@@ -96,6 +96,15 @@ def _efficient_attention(kernel: Kernel, *args: Any, **kwargs: Any) -> tuple[Any
     return output, log_sums, *(state.new_empty((), device="cpu") for state in (seed, offset))
 
 
+def _convolution(kernel: Kernel, x: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Export traces with cuDNN turned off, and only cuDNN keeps the channels last."""
+    result = kernel(x, weight, *args, **kwargs)
+    layouts = {torch_api.memory_format_like(tensor) for tensor in (x, weight)} - {torch.contiguous_format}
+    if not layouts or not x.is_cuda or x.ndim != weight.ndim or x.dtype is torch.float64:
+        return result
+    return torch.empty_like(result, memory_format=layouts.pop())
+
+
 def _running(kernel: Kernel, self: Tensor, dim: int, **kwargs: Any) -> Tensor:
     """PyTorch 2.11 traces a scan through a square of its length, whose size overflows for a very long one."""
     if self.ndim == 0 or not all(type(size) is int for size in self.shape) or self.numel() * self.shape[dim] < 2**56:
@@ -118,4 +127,6 @@ _CORRECTIONS: dict[Any, Callable[..., Any]] = {
 
 def right_types() -> AbstractContextManager[Any]:
     """Tracing inside it records the right types."""
-    return torch_api.wrap_fake_kernels(_CORRECTIONS)
+    convolutions = (aten.convolution.default, aten.conv2d.default, aten.conv2d.padding, aten.conv3d.default)
+    by_cudnn = dict.fromkeys(convolutions if torch.backends.cudnn.enabled else (), _convolution)
+    return torch_api.wrap_fake_kernels(_CORRECTIONS | by_cudnn)
