@@ -1,4 +1,4 @@
-"""Draws the results of scan_sweep.py or scatter_sweep.py. It needs matplotlib.
+"""Draws the results of scan_sweep.py, scatter_sweep.py or matmul_sweep.py. It needs matplotlib.
 
 python benchmarks/plot_sweep.py sweep.json sweep.svg
 """
@@ -15,6 +15,8 @@ STYLES = {
     "copy": {"color": "#777777", "linestyle": "--"},
     "best strategy": {"color": "#777777", "linestyle": "--"},
     "torch.compile": {"color": "#009e73"},
+    "max-autotune": {"color": "#009e73", "linestyle": ":"},
+    "_weight_int4pack_mm": {"color": "#cc79a7"},
     "eager": {"color": "#d55e00"},
     "Stepwell": {"color": "#0072b2", "marker": "."},
 }
@@ -57,6 +59,21 @@ def draw_scatters(points, device):
     return figure
 
 
+def draw_products(points, device):
+    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    for weights, axes in zip(("int8", "int4"), figure.subplots(1, 2, sharey=True)):
+        times = {point["rows"]: point["ms"] for point in points if point["weights"] == weights}
+        for name, style in STYLES.items():
+            if curve := {rows: ms[name] for rows, ms in times.items() if name in ms}:
+                axes.loglog(curve.keys(), curve.values(), label=name, **style)
+        axes.set_xscale("log", base=2)
+        axes.set(title=f"{weights} weights", xlabel="rows", ylabel="ms")
+        axes.label_outer()
+    figure.axes[-1].legend()
+    figure.suptitle(f"A bf16 linear layer on {device}")
+    return figure
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("json", type=Path)
@@ -64,5 +81,6 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     sweep = json.loads(arguments.json.read_text())
     mpl.rcParams.update({"svg.fonttype": "none", "axes.grid": True, "grid.color": "#e4e4e4"})
-    draw = draw_scatters if "skew" in sweep["points"][0] else draw_scans
+    drawers = {"skew": draw_scatters, "elements": draw_scans, "weights": draw_products}
+    draw = next(drawer for key, drawer in drawers.items() if key in sweep["points"][0])
     draw(sweep["points"], sweep["machine"]["device"]).savefig(arguments.picture)

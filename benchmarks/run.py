@@ -7,11 +7,12 @@ import argparse
 import csv
 import sys
 import traceback
-from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from fnmatch import fnmatchcase
-from multiprocessing import get_context
+from functools import partial
 from pathlib import Path
 
+import side_by_side
 from stepwell.ir.errors import StepwellError
 from stepwell.tools.errors import first_line
 from stepwell.tools.results import Result, format_header, format_row, write_json
@@ -32,43 +33,57 @@ def read_targets():
     return {row.pop("workload"): {column: float(text) for column, text in row.items() if text} for row in rows}
 
 
-# The next two functions run in the worker process, which alone pays for importing torch.
-
-
-def describe_machine(device_name):
-    from stepwell.tools import devices, timing
-
-    return timing.describe_machine(devices.choose_device(device_name))
-
-
-def run_workload(name, target, arguments):
+def prepare(arguments, targets, name):
+    """Runs in a worker process, which alone pays for importing torch."""
     import torch
     from stepwell.compiler import Options, compile_program
     from stepwell.lowering.importer import read_program
     from stepwell.tools.devices import choose_device
-    from stepwell.tools.measure import USUAL_PEERS, Peer, measure, time_peers
+    from stepwell.tools.measure import USUAL_PEERS, Peer, measure
+    from stepwell.tools.timing import describe_machine, median_ms
     from workloads import WORKLOADS
 
     device = choose_device(arguments.device)
-    torch.cuda.empty_cache()
+    on_gpu = device.type == "cuda"
     torch.manual_seed(0)
     workload = WORKLOADS[name](device, arguments.shrink)
-    call = (workload.inputs, {})
     program = read_program(workload.fn, workload.inputs)
-    executable = compile_program(program, Options(autotune=arguments.autotune), device=device)
-    result = measure(name, executable, program, call, device, workload.flops)
-    on_gpu = device.type == "cuda"
-    if not arguments.no_peers and not result.problems:
-        family_peer = FAMILY_PEERS.get(name.partition("_")[0])
-        peers = [*USUAL_PEERS, Peer(*family_peer)] if family_peer and on_gpu else USUAL_PEERS
-        time_peers(result, workload.fn, call, device, peers)
-    if on_gpu and arguments.shrink == 1:  # the targets are for the full sizes on a GPU
-        vars(result).update(target)
-    return result
+    with side_by_side.turn if arguments.autotune else nullcontext():
+        executable = compile_program(program, Options(autotune=arguments.autotune), device=device)
+    executable(*workload.inputs)
+    family_peer = FAMILY_PEERS.get(name.partition("_")[0])
+    peers = [*USUAL_PEERS, Peer(*family_peer)] if family_peer and on_gpu else USUAL_PEERS
+
+    def call_of(peer):
+        runner = workload.fn
+        if peer.options is not None:
+            runner = side_by_side.compiled_peer(runner, peer.options, *workload.inputs, **peer.keywords)
+        return partial(runner, *workload.inputs, **peer.keywords)
+
+    failures = {}
+    calls = _for_each({} if arguments.no_peers else {peer.name: peer for peer in peers}, call_of, failures)
+
+    def time_all():
+        result = measure(name, executable, program, (workload.inputs, {}), device, workload.flops)
+        if not result.problems:
+            result.peers_ms = _for_each(calls, partial(median_ms, device=device), failures)
+            result.failed_peers = failures
+        if on_gpu and arguments.shrink == 1:  # the targets are for the full sizes on a GPU
+            vars(result).update(targets[name])
+        return result, describe_machine(device)
+
+    return time_all
 
 
-def new_worker():
-    return ProcessPoolExecutor(max_workers=1, mp_context=get_context("spawn"))
+def _for_each(peers, step, failures):
+    """A peer that fails is noted, and the others go on."""
+    results = {}
+    for name, peer in peers.items():
+        try:
+            results[name] = step(peer)
+        except Exception as error:
+            failures[name] = first_line(error)
+    return results
 
 
 def parse_arguments(known):
@@ -78,11 +93,12 @@ def parse_arguments(known):
     parser.add_argument("--no-peers", action="store_true", help="time Stepwell and the floor only")
     parser.add_argument("--autotune", action="store_true", help="let Stepwell time a few schedules of each kernel")
     parser.add_argument("--shrink", type=int, default=1, metavar="N", help="divide the long dimension by N")
+    parser.add_argument("--workers", type=int, default=1, metavar="N", help="compile N workloads side by side")
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
     parser.add_argument("--traceback", action="store_true", help="show where a workload failed")
     arguments = parser.parse_args()
-    if arguments.shrink < 1:
-        parser.error("--shrink must be at least 1")
+    if min(arguments.shrink, arguments.workers) < 1:
+        parser.error("--shrink and --workers must be at least 1")
     arguments.names = {}
     for pattern in arguments.patterns or ["*"]:
         matches = [name for name in known if fnmatchcase(name, pattern + "*")]
@@ -95,25 +111,20 @@ def parse_arguments(known):
 def main():
     targets = read_targets()
     arguments = parse_arguments(targets)
-    worker = new_worker()
-    machine = worker.submit(describe_machine, arguments.device).result() | {"shrink": arguments.shrink}
-    machine["autotune"] = arguments.autotune
-    print(format_header(machine), flush=True)
-    results = []
-    for name in arguments.names:
-        try:
-            results.append(worker.submit(run_workload, name, targets[name], arguments).result())
-        except Exception as error:
+    results, machine = [], None
+    for name, outcome in side_by_side.run(partial(prepare, arguments, targets), [*arguments.names], arguments.workers):
+        if isinstance(outcome, Exception):
             if arguments.traceback:
-                traceback.print_exc()
-            results.append(Result(name, problems=[first_line(error)]))
-            # A faulty kernel leaves its process unable to use the GPU, so the rest run in a new one.
-            worker.shutdown()
-            worker = new_worker()
+                traceback.print_exception(outcome)
+            results.append(Result(name, problems=[first_line(outcome)]))
+        else:
+            results.append(outcome[0])
+            if machine is None:
+                machine = outcome[1] | {"shrink": arguments.shrink, "autotune": arguments.autotune}
+                print(format_header(machine), flush=True)
         print(format_row(results[-1]), flush=True)
-        if arguments.json:
+        if arguments.json and machine:
             write_json(arguments.json, machine, results)
-    worker.shutdown()
     return int(any(result.problems for result in results))
 
 

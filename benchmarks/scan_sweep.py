@@ -9,38 +9,43 @@ import sys
 from functools import partial
 from pathlib import Path
 
-import stepwell
-import torch
-from stepwell.tools.devices import choose_device
+import side_by_side
 from stepwell.tools.errors import first_line
-from stepwell.tools.timing import describe_machine, median_ms
 
 
 def cumsum(x):
     return x.cumsum(0)
 
 
-def measure_size(size, device):
-    """Both compilers build for this very size. The peers come last, as a fault in one spoils the GPU for the rest."""
+def prepare(arguments, power):
+    """Both compilers build for this very size."""
+    import stepwell
+    import torch
+    from stepwell.tools.devices import choose_device
+    from stepwell.tools.timing import describe_machine, median_ms
+
+    device = choose_device(arguments.device)
     # Steps of -1, 0 and 1 sum exactly in any order, so results can be checked without an f64 copy of 16 GB.
-    x = torch.empty(size, device=device).random_(-1, 2)
-    expected = cumsum(x)
-    point = {"elements": size, "ms": {"copy": median_ms(partial(torch.empty_like(x).copy_, x), device)}, "problems": {}}
-    torch.compiler.reset()
-    runners = {
-        "Stepwell": stepwell.compile(cumsum, (x,)),
-        "eager": cumsum,
-        "torch.compile": torch.compile(cumsum, dynamic=False),
-    }
-    for name, runner in runners.items():
-        try:
+    x = torch.empty(2**power, device=device).random_(-1, 2)
+    runners, point = {"Stepwell": stepwell.compile(cumsum, (x,)), "eager": cumsum}, {"ms": {}, "problems": {}}
+    runners["Stepwell"](x)
+    try:
+        runners["torch.compile"] = side_by_side.compiled_peer(cumsum, {}, x)
+    except Exception as error:
+        point["problems"]["torch.compile"] = first_line(error)
+    torch.cuda.empty_cache()
+
+    def measure():
+        expected = cumsum(x)
+        point["ms"]["copy"] = median_ms(partial(torch.empty_like(x).copy_, x), device)
+        for name, runner in runners.items():
             if torch.equal(runner(x), expected):
                 point["ms"][name] = median_ms(partial(runner, x), device)
             else:
                 point["problems"][name] = "the result differs from eager's"
-        except Exception as error:
-            point["problems"][name] = first_line(error)
-    return point
+        return point | {"elements": len(x)}, describe_machine(device)
+
+    return measure
 
 
 def main():
@@ -49,24 +54,21 @@ def main():
     parser.add_argument("--smallest", type=int, default=10, metavar="N", help="start at 2^N elements (default: 10)")
     parser.add_argument("--largest", type=int, default=31, metavar="N", help="end at 2^N elements (default: 31)")
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
+    parser.add_argument("--workers", type=int, default=1, metavar="N", help="compile N sizes side by side")
     arguments = parser.parse_args()
-    device = choose_device(arguments.device)
-    sweep = {"machine": describe_machine(device), "points": []}
-    print(f"{sweep['machine']['device']}; median times in ms")
-
-    for power in range(arguments.smallest, arguments.largest + 1):
-        torch.cuda.empty_cache()
-        point = measure_size(2**power, device)
+    points, powers = [], range(arguments.smallest, arguments.largest + 1)
+    for power, outcome in side_by_side.run(partial(prepare, arguments), powers, arguments.workers):
+        if isinstance(outcome, Exception):
+            print(f"2^{power}: FAILED ({first_line(outcome)})", flush=True)
+            continue
+        point, machine = outcome
         cells = [f"{name} {ms:.4f}" for name, ms in point["ms"].items()]
         cells += [f"{name} FAILED ({problem})" for name, problem in point["problems"].items()]
         print(f"2^{power}: {', '.join(cells)}", flush=True)
-        sweep["points"].append(point)
-        arguments.json.write_text(json.dumps(sweep, indent=2) + "\n")
-    return int(any("Stepwell" in point["problems"] for point in sweep["points"]))
+        points.append(point)
+        arguments.json.write_text(json.dumps({"machine": machine, "points": points}, indent=2) + "\n")
+    return int(len(points) < len(powers) or any("Stepwell" in point["problems"] for point in points))
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except (stepwell.StepwellError, OSError) as error:
-        sys.exit(f"error: {error}")
+    sys.exit(main())

@@ -6,11 +6,11 @@ python benchmarks/scatter_sweep.py sweep.json
 import argparse
 import json
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import product
-from multiprocessing import get_context
 from pathlib import Path
+
+import side_by_side
 
 ROWS = (4, 512, 32768, 2**20)
 WIDTHS = (1, 16, 128)
@@ -21,34 +21,34 @@ def accumulate(target, index, values):
     return target.index_add(0, index, values)
 
 
-def measure(rows, width, arguments, barrier, lock):
-    """Compiles side by side with the other workers, then waits for them all, and times alone."""
+def prepare(arguments, shape):
     import stepwell
     import torch
     from stepwell.tools.devices import choose_device
     from stepwell.tools.timing import describe_machine, median_ms
     from workloads import zipf
 
-    try:
-        device, count = choose_device(arguments.device), 2**arguments.elements // width
-        uniform = torch.randint(rows, (count,), device=device)
-        skews = {"uniform": uniform, "zipf": zipf(count, rows, device), "sorted": uniform.sort().values}
-        # Steps of -1, 0 and 1 sum exactly in any order.
-        target, values = (torch.empty(size, width, device=device).random_(-1, 2) for size in (rows, count))
-        peer, points = torch.compile(accumulate, dynamic=False), []
-        for skew, index in skews.items():
-            inputs, expected = (target, index, values), accumulate(target, index, values)
-            runners = {name: stepwell.compile(accumulate, inputs, scatter=name) for name in ("auto", *STRATEGIES)}
-            choice = next(item.message for item in runners["auto"].report.remarks if item.origin == "choose-scatter")
-            calls = {name: partial(runner, *inputs) for name, runner in (runners | {"torch.compile": peer}).items()}
-            wrong = [name for name, call in calls.items() if not torch.equal(call(), expected)]
-            points.append({"rows": rows, "width": width, "skew": skew, "choice": choice, "wrong": wrong, "ms": calls})
-    finally:
-        barrier.wait()
-    with lock:
+    rows, width = shape
+    device, count = choose_device(arguments.device), 2**arguments.elements // width
+    uniform = torch.randint(rows, (count,), device=device)
+    skews = {"uniform": uniform, "zipf": zipf(count, rows, device), "sorted": uniform.sort().values}
+    # Steps of -1, 0 and 1 sum exactly in any order.
+    target, values = (torch.empty(size, width, device=device).random_(-1, 2) for size in (rows, count))
+    peer, points = side_by_side.compiled_peer(accumulate, {}, target, uniform, values), []
+    for skew, index in skews.items():
+        inputs, expected = (target, index, values), accumulate(target, index, values)
+        runners = {name: stepwell.compile(accumulate, inputs, scatter=name) for name in ("auto", *STRATEGIES)}
+        choice = next(item.message for item in runners["auto"].report.remarks if item.origin == "choose-scatter")
+        calls = {name: partial(runner, *inputs) for name, runner in (runners | {"torch.compile": peer}).items()}
+        wrong = [name for name, call in calls.items() if not torch.equal(call(), expected)]
+        points.append({"rows": rows, "width": width, "skew": skew, "choice": choice, "wrong": wrong, "ms": calls})
+
+    def measure():
         for point in points:
             point["ms"] = {name: median_ms(call, device) for name, call in point["ms"].items()}
         return points, describe_machine(device)
+
+    return measure
 
 
 def main():
@@ -59,22 +59,18 @@ def main():
     parser.add_argument("--widths", type=int, nargs="+", default=WIDTHS, help="of a row, in elements")
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
     arguments = parser.parse_args()
-    shapes, context = list(product(arguments.rows, arguments.widths)), get_context("spawn")
-    points, failures = [], []
-    with context.Manager() as manager, ProcessPoolExecutor(len(shapes), context) as pool:
-        shared = arguments, manager.Barrier(len(shapes)), manager.Lock()
-        for future in [pool.submit(measure, *shape, *shared) for shape in shapes]:
-            try:
-                found, machine = future.result()
-            except Exception as error:
-                failures.append(error)
-                continue
-            for point in found:
-                times = ", ".join(f"{name} {ms:.4f}" for name, ms in point["ms"].items())
-                wrong = f"; WRONG: {', '.join(point['wrong'])}" if point["wrong"] else ""
-                print(f"{point['rows']} x {point['width']}, {point['skew']}: {times}{wrong}", flush=True)
-            points += found
-            arguments.json.write_text(json.dumps({"machine": machine, "points": points}, indent=2) + "\n")
+    shapes, points, failures = list(product(arguments.rows, arguments.widths)), [], []
+    for _, outcome in side_by_side.run(partial(prepare, arguments), shapes, len(shapes)):
+        if isinstance(outcome, Exception):
+            failures.append(outcome)
+            continue
+        found, machine = outcome
+        for point in found:
+            times = ", ".join(f"{name} {ms:.4f}" for name, ms in point["ms"].items())
+            wrong = f"; WRONG: {', '.join(point['wrong'])}" if point["wrong"] else ""
+            print(f"{point['rows']} x {point['width']}, {point['skew']}: {times}{wrong}", flush=True)
+        points += found
+        arguments.json.write_text(json.dumps({"machine": machine, "points": points}, indent=2) + "\n")
     if failures:
         raise ExceptionGroup("some shapes could not be timed", failures)
     return int(any(point["wrong"] for point in points))

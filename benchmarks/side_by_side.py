@@ -1,0 +1,56 @@
+"""Runs benchmarks in rounds of worker processes, which compile side by side and then take turns to time alone."""
+
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from multiprocessing import get_context
+from threading import BrokenBarrierError
+
+_LONGEST_WAIT = 1800  # seconds, for a worker that may have died
+turn = None  # in a worker, the lock on the GPU
+
+
+def run(prepare, jobs, workers):
+    """Yields each job with its result or its exception. `prepare(job)` compiles, and gives the function that times."""
+    context = get_context("spawn")
+    for start in range(0, len(jobs), workers):  # in new processes, since a faulty kernel spoils the GPU for its own
+        batch = jobs[start : start + workers]
+        shared = context.RLock(), context.Barrier(len(batch))
+        with ProcessPoolExecutor(len(batch), context, _start_worker, shared) as pool:
+            for job, future in [(job, pool.submit(_run_job, prepare, job)) for job in batch]:
+                yield job, future.exception() or future.result()
+
+
+def _start_worker(lock, barrier):
+    global turn, _barrier
+    turn, _barrier = lock, barrier
+
+
+def _run_job(prepare, job):
+    import torch
+
+    try:
+        with torch.no_grad():
+            measure = prepare(job)
+    finally:
+        with suppress(BrokenBarrierError):
+            _barrier.wait(_LONGEST_WAIT)
+    with turn, torch.no_grad():
+        try:
+            return measure()
+        finally:
+            torch.cuda.empty_cache()
+
+
+def compiled_peer(function, options, *inputs, **keywords):
+    """`torch.compile`, called once. It times its own candidates only in a turn, or others would disturb its choice."""
+    import torch
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    def in_turn(*args, **kwargs):
+        with turn:
+            return type(benchmarker).benchmark_gpu(benchmarker, *args, **kwargs)
+
+    benchmarker.benchmark_gpu = in_turn
+    runner = torch.compile(function, options=options, dynamic=False)
+    runner(*inputs, **keywords)
+    return runner
