@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from types import FunctionType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -88,9 +88,14 @@ class Template:
                 arguments += own
         needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*inputs, *results))
         if needs_gradient and torch.compiler.is_dynamo_compiling():  # an export is only ever run for inference
-            raise StepwellError(f"the template {template.name} has no gradient; call it under torch.no_grad()")
+            refuse: Any = torch.compiler.disable(_refuse_gradient)  # Dynamo 2.11 fails to trace the raising
+            return refuse(template.name)
         values = [repr(value) for value in parameters.values()]
         return _template(self._key, inputs, likes, arguments, results, list(parameters), values)
+
+
+def _refuse_gradient(name: str) -> NoReturn:
+    raise StepwellError(f"the template {name} has no gradient; call it under torch.no_grad()")
 
 
 def _run_hook(name: str, function: Callable[..., Any], dtype: torch.dtype, *vectors: Tensor) -> Tensor:
