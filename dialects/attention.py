@@ -155,8 +155,8 @@ class AttendOp(Op):
     starts at zero, and what `tensors` refers to: [buffer, shape, strides] of the queries, keys, values and output.
 
     The first region takes a turn, and yields the first key of its tile and whether that is cut. The second takes the
-    products of a whole tile, and a key and the steps from there to each column; it yields the scores. The third, if
-    any tile is cut, does the same for those.
+    products of a whole tile, and an even key and the steps from there to each column; it yields the scores. The third,
+    if any tile is cut, does the same for those.
 
     A weight is `2^(factor * (score - peak))`. The results are the peak of each row, which leaves no weight above
     `2^slack`, and the total of its weights. A row without any gives `empty`.

@@ -12,7 +12,7 @@ from ...ir.layout import compose, offset_of
 from ...ir.op import name_value
 from ...ir.ranges import Ranges, linear_terms
 from ...ir.symbolic import Index, Size, plain, substitute
-from ...ir.types import common_shape, dtype_of, scalar_type, shape_of, type_of
+from ...ir.types import common_shape, dtype_of, scalar_type, shape_of, tile_type, type_of
 from ..tile.elements import Guard, _Elements
 from ..tile.indices import Bound, Indices, variables_in
 from ..tile.writer import Values, Writer, named
@@ -96,7 +96,23 @@ class Scores(_Elements):
         if guard and not self.indices.ranges.proves_le(1, type_of(tensor).numel):  # then no offset is safe
             bounds = [*self.indices.relevant(variables_in(*index)), *guard]
         buffer = self.inputs[tensor]  # type: ignore[index]
-        return self.access(offset, bounds, lambda *place: [self.writer.load(buffer, *place)])
+        width = 2 if self._is_in_pairs(offset, bounds) else 1
+
+        def load(place: SSAValue, *mask: SSAValue) -> Values:
+            type_ = tile_type(shape_of(place), dtype_of(tensor))
+            return self.writer.add(kernel.LoadOp.make([buffer, place, *mask], [type_], width=width))
+
+        return self.access(offset, bounds, load)
+
+    def _is_in_pairs(self, offset: Size, bounds: list[Bound]) -> bool:
+        """A thread of the template has two neighbouring keys at a time."""
+        return self.attention.strategy == "template" and any(
+            linear_terms(offset).get(key) == 1
+            and key not in variables_in(offset - key)
+            and self.indices.ranges.is_multiple(offset - key, 2)
+            and all(self.indices.is_uniform(bound, key, 2) for bound in bounds)
+            for key in self.keyed.keys
+        )
 
     def access(self, offset: Size, bounds: list[Bound], touch: Callable[..., Values]) -> Values:
         """Calls `touch(offset, mask)`, or `touch(offset)` where no mask is needed."""

@@ -22,7 +22,7 @@ from .walk import Run
 _HOPPER = 90
 _WIDEST = 256
 _ALIGNED = 8  # elements in the 16 bytes to which the copy engine needs rows aligned
-_SLACK = 8.0  # weights up to 2^8 fit in f16
+_SLACK = 15.0  # weights up to 2^15 fit in f16
 
 
 def template_keys(op: AttentionOp) -> int:
@@ -85,7 +85,7 @@ class _Template(Job):
         last = len(hooks) + 1
         attend = AttendOp.make(operands, [tile_type([TEMPLATE_ROWS, 1], DType.f32)] * 2, hooks, **settings)
         self.store_statistics(*map(name_value, writer.add(attend, last), ("peak", "total")))
-        return self.finish([0, last], strategy="template", warps=1, backend="cutedsl")
+        return self.finish([0, last], strategy="template", warps=1, backend="cutedsl", vector_axis=1)
 
     def _region(self, arguments: dict[str, Attribute], build: Callable[..., Values]) -> Block:
         """Each is a stage of its own."""

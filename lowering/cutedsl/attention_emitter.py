@@ -3,14 +3,14 @@
 import ast
 from typing import Any
 
-from ...dialects import kernel
+from ...dialects import kernel, scalar
 from ...dialects.attention import TEMPLATE_ROWS, AttendOp, attend_in
 from ...dialects.inline_asm import asms_in
 from ...ir.dtypes import DType
 from ...ir.errors import StepwellError
 from ...ir.literals import Ref
 from ...ir.op import source_of
-from ...ir.types import shape_of
+from ...ir.types import dtype_of, shape_of
 from ..printing import fill, listed
 from .emitter import SourceFile
 from .template_emitter import HookPrinter
@@ -64,6 +64,11 @@ class _JobPrinter(HookPrinter):
         if shape_of(op.result) != (TEMPLATE_ROWS, 1):
             raise StepwellError("beside kernel.attend, a range can only count its rows", source_of(op))
         self.expressions[op.result] = fill("rows")
+
+    def _scalar_select(self, op: scalar.SelectOp) -> None:
+        if getattr(op.condition.owner, "name", None) != "scalar.and" or dtype_of(op.result) is not DType.f32:
+            return super()._scalar_select(op)
+        self.define(op.result, fill("sw.where_all(a, b, c)", self.of(op.condition), *self.operands(op.operands[1:])))
 
     def _kernel_attend(self, op: AttendOp) -> None:
         hooks = []

@@ -1,6 +1,6 @@
 """What generated CuteDSL kernels import as `sw`. It runs while a kernel is traced, never when one is launched."""
 
-from .arithmetic import abs, libdevice, maximum, minimum, ptx, quot, rem, where
+from .arithmetic import abs, libdevice, maximum, minimum, ptx, quot, rem, where, where_all
 from .attention import Attend, Matrix, attention
 from .layout import Layout, program_id, turns
 from .memory import atomic, load, opaque, prefetch, raise_flag, shared, store, update
@@ -41,4 +41,5 @@ __all__ = [
     "turns",
     "update",
     "where",
+    "where_all",
 ]

@@ -13,6 +13,15 @@ def where(condition: Tile, if_true: Operand, if_false: Operand) -> Tile:
     return apply(arith.select, condition, *alike(if_true, if_false))
 
 
+def where_all(conditions: Tile, if_true: Operand, if_false: Operand) -> Tile:
+    """`where` on f32 for an `and` of conditions, of which LLVM would make one selection for each."""
+
+    def select(*lanes: Lane) -> Lane:
+        return inline_asm("selp.f32 $0, $2, $3, $1;", "=f,b,f,f", [Float32], lanes)[0]
+
+    return apply(select, conditions, *alike(if_true, if_false))
+
+
 def ptx(instruction: str, *operands: Operand) -> Tile:
     """One instruction, such as `ex2.approx`, on floats."""
     tiles = alike(*operands)

@@ -2,26 +2,27 @@
 
 One block stays on each processor, and takes the kernel's own blocks, its jobs, from a counter. One warp looks up the
 tiles of each job and has them copied into shared memory. Two warpgroups take 64 queries each. They use the tensor cores
-in turns, so that one's softmax runs under the other's products, and under its own product with the previous values.
+in turns, so that one's softmax runs under the other's products: of its next keys, and of its previous values.
 """
 
-import math
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Int64, Numeric, cute
+from cutlass import Int32, Int64, Numeric, cute
 
-from . import hopper, softmax
+from . import hopper
 from .arithmetic import minimum, ptx, where
 from .control import branch, loop
+from .fragments import STAGING_BYTES, WARP_ROWS, across_quad, by_rows, in_any_lane, in_pairs, store_rows
 from .hopper import GROUP_ROWS, PANEL_COLUMNS, ROW_BYTES, Ring, finished, from_first_lane, lane_id, panels_in
 from .layout import program_id, thread_id
 from .memory import instruction
+from .softmax import Rows, Scorer, Weighing
 from .templates import rebuilt
-from .tiles import Tile, broadcast, full, inline_asm, tile
+from .tiles import Tile, broadcast, full, tile
 
 _GROUPS = 2
 _ROWS = _GROUPS * GROUP_ROWS
@@ -85,7 +86,7 @@ class Job:
 
 
 def _bytes_for(slots: list[tuple[int, int]]) -> int:
-    return sum((size + Ring.CONTROL_BYTES) * count for size, count in slots) + 4 * _GROUPS * softmax.STAGING_BYTES
+    return sum((size + Ring.CONTROL_BYTES) * count for size, count in slots) + 4 * _GROUPS * STAGING_BYTES
 
 
 def attention(
@@ -133,7 +134,7 @@ def _attention(
 def _run(job: Job, jobs: Tile, sources: list[Any], output: Any, counter: Any) -> None:
     start, slots, rings = hopper.shared_start(), job.slots(), []
     staging = start + sum(size * count for size, count in slots)
-    control = staging + 4 * _GROUPS * softmax.STAGING_BYTES
+    control = staging + 4 * _GROUPS * STAGING_BYTES
     for size, count in slots:
         rings.append(Ring(start, size, count, control))
         start, control = start + size * count, control + Ring.CONTROL_BYTES * count
@@ -147,10 +148,9 @@ def _run(job: Job, jobs: Tile, sources: list[Any], output: Any, counter: Any) ->
         instruction("setmaxnreg.dec.sync.aligned.u32 40;", [], [])
         branch(warp == 0, lambda: _fetch(job, jobs, sources, rings, counter))
 
-    def compute() -> tuple[()]:
+    def compute() -> None:
         instruction("setmaxnreg.inc.sync.aligned.u32 232;", [], [])
         _Warpgroup(job, warp - 4, rings, staging, output).run(jobs)
-        return ()
 
     warp = from_first_lane(thread_id() >> 5)
     branch(thread_id() == 0, set_up)
@@ -194,7 +194,7 @@ class _Warpgroup:
     def __init__(self, job: Job, warp: Tile, rings: list[Ring], staging: Tile, output: Any) -> None:
         self.job, self.warp, self.output = job, warp, output
         self.queries, self.keys, self.values = rings
-        self.group, self.staging = warp >> 2, staging + warp * softmax.STAGING_BYTES
+        self.group, self.staging = warp >> 2, staging + warp * STAGING_BYTES
 
     def run(self, jobs: Tile) -> None:
         def next_job(done: Tile) -> list[Tile]:
@@ -215,96 +215,75 @@ class _Warpgroup:
         instruction("bar.arrive $0, 256;", [], [2 - self.group])
 
     def _run_job(self, number: Tile, turns: Tile, done: Tile, first_turn: Tile) -> None:
-        job, upper = self.job, self.warp * softmax.WARP_ROWS + (lane_id() >> 2)
+        job, upper = self.job, self.warp * WARP_ROWS + (lane_id() >> 2)
         code = job.start(number, Tile([*upper.lanes, *(upper + 8).lanes], Int32, (1, 2)))
         work = next(code)
-        start = [full(-math.inf, Float32, (1, 2)), full(0.0, Float32, (1, 2))]
-        start.append(full(0.0, Float32, (panels_in(job.value_width) * PANEL_COLUMNS // 2, 1)))
+        start = Rows.before_any_key(job.keys, panels_in(job.value_width) * PANEL_COLUMNS)
 
-        def no_keys() -> list[Tile]:
+        def no_keys() -> Rows:
             self.queries.release(done)
             return start
 
-        stop = first_turn + turns
-        peak, total, sums = branch(turns > 0, lambda: self._walk(work, done, first_turn, stop, *start), no_keys, start)
-        total = softmax.across_quad(Tile.__add__, total)
+        rows = Rows(*branch(turns > 0, lambda: self._walk(work, done, first_turn, first_turn + turns, start), no_keys))
+        total = across_quad(Tile.__add__, rows.total)
         share = where(total == 0.0, job.empty, ptx("rcp.approx.ftz", total))
-        self._store(work, softmax.in_pairs(softmax.by_rows(sums) * share, job.dtype))
+        self._store(work, in_pairs(by_rows(rows.sums) * share, job.dtype))
         with suppress(StopIteration):
-            code.send((peak, total))
+            code.send((rows.peak, total))
 
-    def _walk(
-        self, work: Attend, done: Tile, first: Tile, stop: Tile, peak: Tile, total: Tile, sums: Tile
-    ) -> list[Tile]:
+    def _walk(self, work: Attend, done: Tile, first: Tile, stop: Tile, start: Rows) -> Rows:
         job = self.job
         queries = self.queries.address(done) + self.group * (GROUP_ROWS * ROW_BYTES)
+        weighing = Weighing(job.dtype, job.factor, job.slack)
 
         def multiply(turn: Tile) -> Tile:
-            return hopper.multiply_transposed(
-                job.dtype, queries, _ROWS, self.keys.address(turn), job.keys, job.key_width
-            )
+            keys = self.keys.address(turn)
+            return hopper.multiply_transposed(job.dtype, queries, _ROWS, keys, job.keys, job.key_width)
 
-        def add_values(turn: Tile, weights: Tile, sums: Tile) -> Tile:
+        def add_values(turn: Tile, rows: Rows) -> Tile:
             self.values.wait(turn)
-            return hopper.multiply_and_add(job.dtype, weights, self.values.address(turn), sums)
+            return hopper.multiply_and_add(job.dtype, rows.weights, self.values.address(turn), rows.sums)
 
-        def step(turn: Tile, weights: Tile, peak: Tile, total: Tile, sums: Tile) -> list[Tile]:
-            (note,) = self.keys.wait(turn, words=1)
+        def step(turn: Tile, *carried: Tile) -> list[Tile]:
+            (note,), rows = self.keys.wait(turn, words=1), Rows(*carried)
             self._take_turn()
-            products = multiply(turn)
-            sums = add_values(turn - 1, weights, sums)
+            products, sums = multiply(turn), add_values(turn - 1, rows)
             self._hand_over()
             products = finished(products, later=1)
             self.keys.release(turn)
-            weights, peak, total, fading = self._weigh(work, products, note, peak, total)
-            sums = finished(sums)
+            rows = rows._replace(sums=finished(sums))
             self.values.release(turn - 1)
-            weights = softmax.in_pairs(weights, job.dtype)
-            return [turn + 1, weights, peak, total, _faded(sums, fading)]
+            return [turn + 1, *weighing.next(rows, _scorer(work, products, note))]
 
         (note,) = self.keys.wait(first, words=1)
         products = finished(multiply(first))
         self.keys.release(first)
-        weights, peak, total, _ = self._weigh(work, products, note, peak, total)
-        carried = first + 1, softmax.in_pairs(weights, job.dtype), peak, total, sums
-        _, weights, peak, total, sums = loop(lambda turn, *_: turn < stop, step, *carried)
+        rows = weighing.with_new_peak(start, _scorer(work, products, note), is_first=True)
+        rows = Rows(*loop(lambda turn, *_: turn < stop, step, first + 1, *rows)[1:])
         self.queries.release(done)
-        sums = finished(add_values(stop - 1, weights, sums))
+        rows = rows._replace(sums=finished(add_values(stop - 1, rows)))
         self.values.release(stop - 1)
-        return [peak, total, sums]
-
-    def _weigh(self, work: Attend, products: Tile, note: Tile, peak: Tile, total: Tile) -> list[Tile]:
-        products, key = softmax.by_rows(products), (note & -2) + (lane_id() & 3) * 2
-        count = products.shape[0]
-        steps = Tile([full(at // 2 * 8 + at % 2, Int32).lanes[0] for at in range(count)], Int32, (count, 1))
-
-        def score(hook: Any) -> list[Tile]:
-            scores = broadcast(hook(products, key, steps), products.shape)
-            return [scores, softmax.along_rows(softmax.larger, scores)]
-
-        if work.cut is None:
-            scores, tops = score(work.whole)
-        else:
-            is_cut = _in_any_lane((note & 1) != 0)
-            scores, tops = branch(is_cut, lambda: score(work.cut), lambda: score(work.whole), [products, peak])
-        return softmax.weigh(scores, tops, peak, total, self.job.factor, self.job.slack)
+        return rows
 
     def _store(self, work: Attend, words: Tile) -> None:
-        output, first = self.output, work.first_row + self.warp * softmax.WARP_ROWS
+        output, first = self.output, work.first_row + self.warp * WARP_ROWS
         strides = [tile(Int64(step)) for step in output.stride[:3]]
         offset = work.batch.to(Int64) * strides[0] + work.head.to(Int64) * strides[1] + first.to(Int64) * strides[2]
         rows = tile(Int32(output.shape[2])) - first
-        softmax.store_rows(words, self.staging, output.iterator, offset, strides[2], rows, self.job.value_width)
+        store_rows(words, self.staging, output.iterator, offset, strides[2], rows, self.job.value_width)
 
 
-def _faded(sums: Tile, fading: Tile) -> Tile:
-    def multiplied() -> list[Tile]:
-        return [softmax.as_registers(softmax.by_rows(sums) * fading)]
+def _scorer(work: Attend, products: Tile, note: Tile) -> Scorer:
+    products, key = by_rows(products), (note & -2) + (lane_id() & 3) * 2
+    count = products.shape[0]
+    steps = Tile([full(at // 2 * 8 + at % 2, Int32).lanes[0] for at in range(count)], Int32, (count, 1))
 
-    moved = fading != 1.0
-    return branch(_in_any_lane(moved.lane(0) | moved.lane(1)), multiplied, lambda: [sums], [sums])[0]
+    def score(then: Callable[[Tile], Sequence[Tile]]) -> Sequence[Tile]:
+        def by(hook: Any) -> Sequence[Tile]:
+            return then(broadcast(hook(products, key, steps), products.shape))
 
+        if work.cut is None:
+            return by(work.whole)
+        return branch(in_any_lane((note & 1) != 0), lambda: by(work.cut), lambda: by(work.whole))
 
-def _in_any_lane(condition: Tile) -> Tile:
-    text = "vote.sync.any.pred $0, $1, -1;"
-    return Tile(inline_asm(text, "=b,b", [Boolean], condition.lanes, is_pure=False), Boolean)
+    return score

@@ -21,15 +21,22 @@ def _like(tiles: Tiles, lanes: Sequence[Lane]) -> list[Tile]:
 
 
 def branch(
-    condition: Tile, then: Callable[[], Tiles | None], otherwise: Callable[[], Tiles] = tuple, like: Tiles = ()
+    condition: Tile, then: Callable[[], Tiles | None], otherwise: Callable[[], Tiles | None] = tuple
 ) -> list[Tile]:
-    """What either function gives: tiles of the dtypes and shapes of `like`."""
-    types = [each.dtype.mlir_type for each in like for _ in range(len(each.lanes))]
-    op: Any = scf.IfOp(condition.lanes[0], types)
-    for block, build in ((op.then_block, then), (op.regions[1].blocks.append(), otherwise)):
-        with ir.InsertionPoint(block):
-            scf.YieldOp(_lanes_of(build() or ()))
-    return _like(like, op.results)
+    """What either function gives. The types of that are known only once it has run, so it runs in a stand-in."""
+    stand_in: Any = scf.IfOp(condition.lanes[0], [])
+    with ir.InsertionPoint(stand_in.then_block):
+        results = then() or ()
+        lanes = _lanes_of(results)
+        scf.YieldOp([])
+    op: Any = scf.IfOp(condition.lanes[0], [lane.type for lane in lanes])
+    with ir.InsertionPoint(op.then_block):
+        place = scf.YieldOp(lanes)
+    for inner in list(stand_in.then_block.operations)[:-1]:
+        inner.move_before(place)
+    with ir.InsertionPoint(op.regions[1].blocks.append()):
+        scf.YieldOp(_lanes_of(otherwise() or ()))
+    return _like(results, op.results)
 
 
 def loop(goes_on: Callable[..., Tile], body: Callable[..., Tiles], *carried: Tile) -> list[Tile]:

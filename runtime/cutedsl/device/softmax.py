@@ -1,98 +1,79 @@
-"""The online softmax on the registers that hold a warpgroup's product, and the way of its result back to memory.
+"""The online softmax of the attention template.
 
-A thread holds parts of two rows, eight apart, and shares them with the three other threads of its quad.
+Weights need only be relative to a peak that keeps them in range, and after a few keys the old peak nearly always does.
+So a tile is first weighed against that, with no search for a maximum and no rescaling, which leaves one stream of
+instructions in which a modification hides behind the exponentials. Only if the weights come out too large is the tile
+weighed again.
 """
 
-from collections.abc import Callable
-from functools import reduce
-from typing import Any
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from cutlass import BFloat16, Float32, Int32, Int64
+from cutlass import Boolean, Float32, Int32
 
-from .arithmetic import ptx, where
-from .hopper import PANEL_COLUMNS, ROW_BYTES, lane_id
-from .memory import address_of, instruction
-from .tiles import Dtype, Tile, apply, inline_asm
+from .arithmetic import maximum, ptx, where
+from .control import branch
+from .fragments import across_quad, along_rows, as_registers, by_rows, in_any_lane, in_pairs
+from .tiles import Dtype, Tile, full
 
-WARP_ROWS = 16
-STAGING_BYTES = WARP_ROWS * ROW_BYTES  # for each warp
-_LOWEST = float("-inf")
+# Calls a function on the scores of a tile, in each branch that computes them, and gives its results.
+Scorer = Callable[[Callable[[Tile], Sequence[Tile]]], Sequence[Tile]]
 
-
-def by_rows(product: Tile) -> Tile:
-    """A product's registers as a tile with an axis along the rows and one across them."""
-    count = len(product.lanes) // 2
-    lanes = [product.lanes[at // 2 * 4 + 2 * row + at % 2] for row in range(2) for at in range(count)]
-    return Tile(lanes, product.dtype, (count, 2))
+_LARGEST_EXPONENT = 256.0  # of a peak, up to which rounding it moves no weight by more than 2^-16
 
 
-def as_registers(rows: Tile) -> Tile:
-    """The inverse of `by_rows`."""
-    count = rows.shape[0]
-    lanes = [rows.lanes[at // 2 % 2 * count + at // 4 * 2 + at % 2] for at in range(2 * count)]
-    return Tile(lanes, rows.dtype, (2 * count, 1))
+class Rows(NamedTuple):
+    """What a thread carries from tile to tile."""
+
+    weights: Tile  # of the last tile, which are not yet in the sums
+    peak: Tile
+    total: Tile  # of the thread's own columns
+    sums: Tile
+    is_settled: Tile  # whether the next tile is worth trying with this peak
+
+    @staticmethod
+    def before_any_key(keys: int, width: int) -> "Rows":
+        weights, sums = full(0, Int32, (keys // 4, 1)), full(0.0, Float32, (width // 2, 1))
+        return Rows(weights, full(-math.inf, Float32, (1, 2)), full(0.0, Float32, (1, 2)), sums, full(False, Boolean))
 
 
-def along_rows(combine: Callable[[Tile, Tile], Tile], rows: Tile) -> Tile:
-    """Combines a thread's own lanes of each row, in a few chains so that no step waits for the one before."""
-    count = rows.shape[0]
-    columns = [Tile([rows.lanes[at], rows.lanes[count + at]], rows.dtype, (1, 2)) for at in range(count)]
-    return reduce(combine, (reduce(combine, columns[chain::2]) for chain in range(2)))
+@dataclass(frozen=True)
+class Weighing:
+    """A weight is `2^(factor * (score - peak))`, and at most `2^slack`."""
 
+    dtype: Dtype
+    factor: float
+    slack: float
 
-def across_quad(combine: Callable[[Tile, Tile], Tile], rows: Tile) -> Tile:
-    for distance in (1, 2):
-        text = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;"
-        others = [inline_asm(text, "=f,f", [Float32], [lane], is_pure=False)[0] for lane in rows.lanes]
-        rows = combine(rows, Tile(others, Float32, rows.shape))
-    return rows
+    def next(self, rows: Rows, score: Scorer) -> Rows:
+        if not self.slack:
+            return self.with_new_peak(rows, score)
 
+        def weigh(scores: Tile) -> list[Tile]:
+            weights = ptx("ex2.approx.ftz", ptx("fma.rn", scores, self.factor, rows.peak * -self.factor))
+            return [in_pairs(weights, self.dtype), along_rows(Tile.__add__, weights)]
 
-def larger(left: Tile, right: Tile) -> Tile:
-    return ptx("max.NaN", left, right)
+        def attempt() -> list[Tile]:
+            weights, total = score(weigh)
+            return [weights, total, ~in_any_lane(~(total <= 2.0**self.slack))]
 
+        weights, total, fits = branch(rows.is_settled, attempt, lambda: [rows.weights, rows.total, rows.is_settled])
+        kept = rows._replace(weights=weights, total=rows.total + total)
+        return Rows(*branch(fits, lambda: kept, lambda: self.with_new_peak(rows, score)))
 
-def weigh(scores: Tile, tops: Tile, peak: Tile, total: Tile, factor: float, slack: float) -> list[Tile]:
-    """The weights of a tile of scores, the new peak and total, and what earlier weights must be multiplied by.
-
-    A row's peak moves only when its `tops` pass it by more than `slack`, so that the last of these is mostly 1.
-    """
-    tops = across_quad(larger, tops)
-    new_peak = where(tops <= peak + slack / factor, peak, tops) if slack else larger(peak, tops)
-    origin = where(new_peak == _LOWEST, 0.0, new_peak)
-    weights = ptx("ex2.approx.ftz", (scores - origin) * factor)
-    fading = ptx("ex2.approx.ftz", (peak - origin) * factor)
-    weights = Tile(list(weights.lanes), Float32, weights.shape)
-    results = weights, new_peak, total * fading + along_rows(Tile.__add__, weights), fading
-    return [Tile(list(each.lanes), Float32, each.shape) for each in results]
-
-
-def in_pairs(rows: Tile, dtype: Dtype) -> Tile:
-    """Rounded to 16 bits, two to a word, as a product takes its left operand."""
-    lanes = as_registers(rows).lanes
-    halves = [Tile(lanes[half::2], Float32, (len(lanes) // 2, 1)) for half in range(2)]
-    text = f"cvt.rn.{'bf16' if dtype is BFloat16 else 'f16'}x2.f32 $0, $2, $1;"
-    words = apply(lambda low, high: inline_asm(text, "=r,f,f", [Int32], [low, high])[0], *halves, dtype=Int32)
-    return Tile(list(words.lanes), Int32, words.shape)
-
-
-def store_rows(words: Tile, staging: Tile, pointer: Any, offset: Tile, stride: Any, rows: Tile, columns: int) -> None:
-    """Stores the first `rows` of a warp's sixteen from `offset` on, whole lines at a time by way of shared memory."""
-    lane, pieces = lane_id(), ROW_BYTES // 16
-    for panel in range(len(words.lanes) // 16):
-        for pair in range(pieces // 2):
-            piece = (2 * pair + (lane >> 4)) ^ (lane & 7)
-            four = [words.lane(16 * panel + 4 * pair + number) for number in range(4)]
-            text = "stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1, $2, $3, $4};"
-            instruction(text, [], [staging + (lane & 15) * ROW_BYTES + piece * 16, *four])
-        instruction("bar.warp.sync -1;", [], [])
-        column, lines = panel * PANEL_COLUMNS + (lane & 7) * 8, []
-        for first in range(0, WARP_ROWS, 4):
-            row = first + (lane >> 3)
-            address = staging + row * ROW_BYTES + ((lane ^ row) & 7) * 16
-            lines.append((row, instruction("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", [Int32] * 4, [address])))
-        instruction("bar.warp.sync -1;", [], [])
-        for row, four in lines:
-            address = address_of(pointer, offset + row.to(Int64) * stride + column.to(Int64))
-            exists = (row < rows) & (column < columns) if columns % PANEL_COLUMNS else row < rows
-            instruction("st.global.v4.b32 [$0], {$1, $2, $3, $4};", [], [address, *four], exists)
+    def with_new_peak(self, rows: Rows, score: Scorer, is_first: bool = False) -> Rows:
+        scores, tops = score(lambda scores: [scores, along_rows(maximum, scores)])
+        peak = maximum(rows.peak, across_quad(maximum, tops))
+        origin = where(peak == -math.inf, 0.0, peak)
+        weights = ptx("ex2.approx.ftz", (scores - origin) * self.factor)
+        pairs, total = in_pairs(weights, self.dtype), along_rows(Tile.__add__, weights)
+        is_unsettled = ~(ptx("abs", peak) <= _LARGEST_EXPONENT / self.factor)
+        if is_first:
+            return Rows(pairs, peak, total, rows.sums, ~in_any_lane(is_unsettled))
+        fading = ptx("ex2.approx.ftz", (rows.peak - origin) * self.factor)
+        # Scores that have just risen steeply are likely to go on rising.
+        is_unsettled |= (fading < 2.0**-self.slack) & (rows.peak != -math.inf)
+        sums = as_registers(by_rows(rows.sums) * fading)
+        return Rows(pairs, peak, rows.total * fading + total, sums, ~in_any_lane(is_unsettled))
