@@ -1,7 +1,7 @@
-"""PyTorch's own FlexAttention, on a few queries at a time, since it holds all their scores at once."""
+"""PyTorch's own FlexAttention and its gradient, on a few queries at a time, since they hold all the scores at once."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,28 +10,71 @@ from torch import Tensor
 
 from .. import torch_api
 
-_MOST_SCORES = 2**27
+MOST_SCORES = 2**27
 
 
 def attend_in_pieces(
     queries: Tensor, keys: Tensor, values: Tensor, score_mod: Callable[..., Any], block_mask: Sequence[Any], *rest: Any
 ) -> Sequence[Tensor]:
     attend: Any = torch_api.higher_order_op("flex_attention")
-    step = max(_MOST_SCORES // max(math.prod(queries.shape[:2]) * keys.shape[2], 1), 1)
-    if queries.shape[2] <= step:
-        return attend(queries, keys, values, score_mod, block_mask, *rest)
-    pieces = []
-    for start in range(0, queries.shape[2], step):
-        shifted = (
-            partial(_shifted, score_mod, 3, start),
-            (*block_mask[:-1], partial(_shifted, block_mask[-1], 2, start)),
-        )
-        pieces.append(attend(queries[:, :, start : start + step], keys, values, *shifted, *rest))
-    results = [torch.cat(parts, 2) for parts in zip(*pieces)]
-    order = [*sorted(range(3), key=lambda dim: -queries.stride(dim)), 3]  # the output lies in memory as the queries do
-    output = torch.empty_permuted(results[0].shape, order, dtype=results[0].dtype, device=queries.device)
-    return output.copy_(results[0]), *results[1:]
+    pieces = [
+        attend(queries[:, :, rows], keys, values, *_from_row(rows.start, [score_mod], block_mask), *rest)
+        for rows in _pieces(queries, keys)
+    ]
+    if len(pieces) == 1:
+        return pieces[0]
+    output, *statistics = zip(*pieces)
+    return _joined(output, queries), *(torch.cat(parts, 2) for parts in statistics)
 
 
-def _shifted(modification: Callable[..., Any], query: int, start: int, *arguments: Any) -> Any:
-    return modification(*arguments[:query], arguments[query] + start, *arguments[query + 1 :])
+def differentiate_in_pieces(
+    queries: Tensor, keys: Tensor, values: Tensor, *rest: Any, differentiated: Sequence[bool]
+) -> Sequence[Any]:
+    """The gradients of the queries, the keys, the values, and of each captured tensor that needs one."""
+    differentiate: Any = torch_api.higher_order_op("flex_attention_backward")
+    *by_query, score_mod, joint, block_mask, scale, options, captured, mask_captured = rest
+    captured = tuple(
+        each.detach().requires_grad_(wanted) if isinstance(each, Tensor) else each
+        for each, wanted in zip(captured, differentiated, strict=True)
+    )
+
+    def gradients(*arguments: Any) -> list[Any]:
+        found = iter(joint(*arguments))
+        return [next(found) if wanted else None for wanted in (True, *[False] * 4, *differentiated)]
+
+    modifications, rest = [score_mod, gradients], (scale, options, captured, mask_captured)
+    own, totals, others = [], [], []
+    for rows in _pieces(queries, keys):
+        piece, *parts = (each if each is None else each[:, :, rows] for each in (queries, *by_query))
+        shifted = _from_row(rows.start, modifications, block_mask)
+        gradient, of_keys, of_values, of_captured = differentiate(piece, keys, values, *parts, *shifted, *rest)
+        own.append(gradient)
+        others = [each for each in (of_keys, of_values, *of_captured) if each is not None]
+        wide = [each.to(torch.promote_types(each.dtype, torch.float32)) for each in others]
+        totals = list(map(Tensor.add_, wide, totals)) if totals else wide
+    return _joined(own, queries), *(total.to(each.dtype) for total, each in zip(totals, others))
+
+
+def _pieces(queries: Tensor, keys: Tensor) -> Iterator[slice]:
+    step = max(MOST_SCORES // max(math.prod(queries.shape[:2]) * keys.shape[2], 1), 1)
+    return (slice(start, start + step) for start in range(0, max(queries.shape[2], 1), step))
+
+
+def _from_row(start: int, score_mods: Sequence[Callable[..., Any]], block_mask: Sequence[Any]) -> list[Any]:
+    """The modifications and the mask, for queries that are numbered from `start`."""
+
+    def shifted(modification: Callable[..., Any], query: int, *arguments: Any) -> Any:
+        return modification(*arguments[:query], arguments[query] + start, *arguments[query + 1 :])
+
+    return [
+        *(partial(shifted, each, 3) for each in score_mods),
+        (*block_mask[:-1], partial(shifted, block_mask[-1], 2)),
+    ]
+
+
+def _joined(parts: Sequence[Tensor], queries: Tensor) -> Tensor:
+    """Laid out as the queries are, which is what PyTorch does."""
+    if len(parts) == 1:
+        return parts[0]
+    whole, order = torch.cat(list(parts), 2), [*sorted(range(3), key=lambda dim: -queries.stride(dim)), 3]
+    return torch.empty_permuted(whole.shape, order, dtype=whole.dtype, device=whole.device).copy_(whole)

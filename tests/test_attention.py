@@ -145,8 +145,12 @@ def test_an_index_out_of_range_is_an_error(backend):
         compiled.check()
 
 
-def test_what_kernels_cannot_do_is_left_to_pytorch():
+def test_what_kernels_cannot_do_is_left_to_pytorch(monkeypatch):
+    monkeypatch.setattr("stepwell.runtime.attention.MOST_SCORES", 300)  # so that it takes three pieces
     (compiled,) = agree(
-        lambda q, k, v: flex_attention(q, k, v), *inputs(20, dtype=torch.float64), backends=["auto"], falls_back=True
+        lambda q, k, v: flex_attention(q, k, v, MODIFICATIONS["alibi"][0]),
+        *inputs(20, dtype=torch.float64),
+        backends=["auto"],
+        falls_back=True,
     )
     assert any("left to PyTorch" in remark.message for remark in compiled.report.remarks)

@@ -44,6 +44,7 @@ _MARGINS: dict[str | None, Callable[[Size, Size], Size]] = {
 }
 _KEEP_RANGE = ("select", "min", "max", "eq", "ne", *_MARGINS)
 _INDICES = DType.i32, DType.i64
+_DEEPEST = 4  # levels of a condition that a negation goes through
 
 
 def fold_positions(block: Block, ranges: Ranges) -> None:
@@ -71,7 +72,7 @@ class _Folder:
         low, high = self.ranges.bounds(expression)
         return dtype.lowest < low and high < dtype.highest
 
-    def _constant(self, value: int | bool, dtype: DType) -> SSAValue:
+    def _constant(self, value: float, dtype: DType) -> SSAValue:
         return self.builder.value(scalar.constant(value, dtype, tensor_type(self.shape, dtype)))
 
     def _integer(self, expression: Size, dtype: DType) -> SSAValue:
@@ -91,7 +92,12 @@ class _Folder:
             return None
         known = list(map(expression_of, self.op.operands))
         is_known = all(each is not None for each in known) and dtype_of(self.op.operands[0]) in _INDICES
-        return (self._of_expressions(known) if is_known else None) or self._logic() or self._narrowed()
+        return (
+            (self._of_expressions(known) if is_known else None)
+            or self._logic()
+            or self._test_of_choice()
+            or self._narrowed()
+        )
 
     def _of_expressions(self, known: list[Size]) -> SSAValue | None:
         if self.name in _MARGINS:
@@ -108,8 +114,8 @@ class _Folder:
         first, *others = self.op.operands
         if dtype_of(first) is not DType.i1:
             return None
-        if self.name == "not" and (margin := margin_of(first)) is not None:
-            return self._at_least_zero(-margin - 1)
+        if self.name == "not":
+            return self._negated(first)
         known = list(map(scalar.constant_of, self.op.operands))
         if self.name in ("and", "or"):
             decides = self.name == "or"
@@ -121,9 +127,36 @@ class _Folder:
             return first if known[1] else self.builder.value(scalar.apply("and", first, others[0]))
         if self.name in ("ne", "xor") and known[0] is not None and known[1] is not None:
             return self._constant(known[0] != known[1], DType.i1)
-        if self.name in ("cast", "not") and known[0] is not None:
-            return self._constant(bool(known[0]) != (self.name == "not"), self.dtype)
-        return None
+        return self._constant(known[0], self.dtype) if self.name == "cast" and known[0] is not None else None
+
+    def _negated(self, condition: SSAValue, depth: int = _DEEPEST) -> SSAValue:
+        """Negations go down to the comparisons, where they vanish."""
+        name, operands = name_of(condition), operands_of(condition)
+        if (margin := margin_of(condition)) is not None and (opposite := self._at_least_zero(-margin - 1)):
+            return opposite
+        if (known := scalar.constant_of(condition)) is not None:
+            return self._constant(not known, DType.i1)
+        if name in ("and", "or") and depth:
+            parts = (self._negated(operand, depth - 1) for operand in operands)
+            return self.builder.value(scalar.apply("or" if name == "and" else "and", *parts))
+        return operands[0] if name == "not" else self.builder.value(scalar.apply("not", condition))
+
+    def _test_of_choice(self) -> SSAValue | None:
+        """Programs make masks as numbers and then test those, as in `ones.tril() == 0`."""
+        choice, *others = self.op.operands
+        other = 0 if self.name == "cast" else scalar.constant_of(others[0]) if self.name in ("eq", "ne") else None
+        if other is None or self.dtype is not DType.i1 or name_of(choice) != "select":
+            return None
+        condition, *numbers = operands_of(choice)
+        known = [scalar.constant_of(number) for number in numbers]
+        outcomes = [
+            (dtype_of(choice).convert(each) == dtype_of(choice).convert(other)) == (self.name == "eq")
+            for each in known
+            if each is not None
+        ]
+        if outcomes == [False, True]:
+            return self._negated(condition)
+        return condition if outcomes == [True, False] else None
 
     def _in_32_bits(self, value: SSAValue) -> SSAValue | None:
         if dtype_of(value) is not DType.i64:

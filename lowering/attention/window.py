@@ -1,7 +1,7 @@
 """From a mask that is affine in the positions to the range of keys that each query sees."""
 
 import math
-from functools import reduce
+from functools import cache, reduce
 
 from xdsl.ir import SSAValue
 
@@ -18,16 +18,36 @@ Window = tuple[Size, Size]
 
 
 def move_masks_out(op: AttentionOp) -> None:
-    """A score that a condition sets to -inf is one that the mask hides."""
+    """A score that a condition sets to -inf, or adds that to, is one that the mask hides."""
     end = terminator(op.body.block)
-    builder = Builder.before(end)
-    while name_of(op.scores) == "select":
-        condition, *choices = operands_of(op.scores)
-        hidden = [scalar.constant_of(choice) == -math.inf for choice in choices]
-        if not any(hidden):
-            return
-        is_seen = builder.value(scalar.apply("not", condition)) if hidden[0] else condition
-        end.operands = [choices[hidden[0]], builder.value(scalar.apply("and", op.mask, is_seen))]
+    builder, conditions = Builder.before(end), [op.mask]
+
+    @cache
+    def where_seen(score: SSAValue) -> SSAValue:
+        name, operands = name_of(score), operands_of(score)
+        known = list(map(scalar.constant_of, operands))
+        if name == "select" and -math.inf in known[1:]:
+            hides = known[1] == -math.inf
+            conditions.append(builder.value(scalar.apply("not", operands[0])) if hides else operands[0])
+            return where_seen(operands[1 + hides])
+        if name == "add":
+            parts = list(map(where_seen, operands))
+            terms = [part for part in parts if scalar.constant_of(part) != 0] or parts[:1]
+            return terms[0] if len(terms) == 1 else _rebuilt(builder, score, parts)
+        if name in ("mul", "div") and 0 < (known[1] or 0) < math.inf:
+            return _rebuilt(builder, score, [where_seen(operands[0]), operands[1]])
+        return score
+
+    end.operands = [where_seen(op.scores), _all_of(builder, conditions)]
+
+
+def _rebuilt(builder: Builder, value: SSAValue, operands: list[SSAValue]) -> SSAValue:
+    old = operands_of(value)
+    return value if operands == old else builder.value(value.owner.clone(dict(zip(old, operands))))  # type: ignore[union-attr]
+
+
+def _all_of(builder: Builder, conditions: list[SSAValue]) -> SSAValue:
+    return reduce(lambda left, right: builder.value(scalar.apply("and", left, right)), conditions)
 
 
 def derive_window(op: AttentionOp, ranges: Ranges) -> bool:
@@ -40,7 +60,7 @@ def derive_window(op: AttentionOp, ranges: Ranges) -> bool:
     builder = Builder.before(end)
     rest = [condition for condition in conditions if condition not in windows]
     rest = rest or [builder.value(scalar.constant(True, DType.i1, op.mask.type))]
-    end.operands[1] = reduce(lambda left, right: builder.value(scalar.apply("and", left, right)), rest)
+    end.operands[1] = _all_of(builder, rest)
     return True
 
 

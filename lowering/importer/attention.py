@@ -37,6 +37,12 @@ def with_eager_types(modification: Any, has_score: bool = False) -> Any:
     return copy
 
 
+def differentiated_by(joint: GraphModule) -> list[bool]:
+    """Whether each captured value gets a gradient. A region yields only those that exist, and so cannot say."""
+    gradients: Any = joint.graph.output_node().args[0]
+    return [gradient is not None for gradient in gradients[1 + _POSITIONS :]]
+
+
 def _keeps_its_dtype(node: Node) -> bool:
     """Indexing, an asm and the reading of a number give the same dtype for any operand."""
     callee = callee_name(node.target) or ""
