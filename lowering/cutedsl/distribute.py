@@ -22,6 +22,7 @@ from .hardware import FIRST_WITH_CLUSTERS, shared_bytes_of
 from .layout import WIDTHS, is_replicated, lay_out
 from .narrow import keep_rows_narrow
 from .shared_memory import plan_shared_memory
+from .transposes import stage_transposed_loads
 
 _TRITON_ONLY = (kernel.ScanOp, kernel.SortOp, kernel.ExtractOp, kernel.PublishOp, kernel.LookbackOp)
 _TRITON_ONLY += (kernel.TransposeOp, kernel.RepeatOp, kernel.InterleaveOp, kernel.DealOp)
@@ -81,6 +82,7 @@ def _distribute(function: kernel.FuncOp, multiples: Mapping[SSAValue, int], targ
     shape = common_shape(tiles) or (1,)
     if len(shape) > 2 or any(len(own) != len(shape) or math.prod(own).bit_count() > 1 for own in tiles):
         raise _Refusal("its tiles must all have one axis or all two, whose sizes are powers of two")
+    stage_transposed_loads(function, shape, multiples)
     lay_out(function, shape, multiples, target.capability)
     for op in list(function.body.walk()):
         _check(op, function)

@@ -29,15 +29,29 @@ def is_replicated(function: kernel.FuncOp, value: SSAValue) -> bool:
     return any(holders(function, size, axis) < function.threads[axis] for axis, size in enumerate(shape))
 
 
-def lay_out(function: kernel.FuncOp, shape: Shape, multiples: Mapping[SSAValue, int], capability: int) -> None:
-    """`shape` is that of the largest tile, and `multiples` says what divides each size."""
+def _main_accesses(function: kernel.FuncOp) -> list[Access]:
+    """Those with the most lanes, but for the staging of a transpose."""
     accesses = [op for op in function.body.walk() if isinstance(op, Access)]
     largest = max((math.prod(shape_of(op.offset)) for op in accesses), default=0)
     main = [op for op in accesses if math.prod(shape_of(op.offset)) == largest]
+    return [op for op in main if function.strategy != "grid" or isinstance(op.buffer, BlockArgument)]
 
-    pairs = [Groups(function, multiples, axis, 2) for axis in range(len(shape))]
-    in_order = [sum(_itemsize(op) for op in main if groups.is_contiguous(op)) for groups in pairs]
-    axis = max(range(len(shape)), key=lambda axis: (in_order[axis], shape[axis] > 1, axis))
+
+def _bytes_in_order(function: kernel.FuncOp, rank: int, multiples: Mapping[SSAValue, int]) -> list[int]:
+    """For each axis, how much of each position's memory lies in order along it."""
+    pairs = [Groups(function, multiples, axis, 2) for axis in range(rank)]
+    return [sum(_itemsize(op) for op in _main_accesses(function) if groups.is_contiguous(op)) for groups in pairs]
+
+
+def main_axis(function: kernel.FuncOp, shape: Shape, multiples: Mapping[SSAValue, int]) -> int:
+    in_order = _bytes_in_order(function, len(shape), multiples)
+    return max(range(len(shape)), key=lambda axis: (in_order[axis], shape[axis] > 1, axis))
+
+
+def lay_out(function: kernel.FuncOp, shape: Shape, multiples: Mapping[SSAValue, int], capability: int) -> None:
+    """`shape` is that of the largest tile, and `multiples` says what divides each size."""
+    accesses = [op for op in function.body.walk() if isinstance(op, Access)]
+    main, axis = _main_accesses(function), main_axis(function, shape, multiples)
     groups = {width: Groups(function, multiples, axis, width) for width in WIDTHS}
     widths = {op: next((w for w in WIDTHS if _can_span(op, groups[w], function, capability)), 1) for op in accesses}
 
@@ -55,7 +69,8 @@ def lay_out(function: kernel.FuncOp, shape: Shape, multiples: Mapping[SSAValue, 
     layout = [threads]
     if len(shape) == 2:
         along = min(shape[axis] // vector, threads)
-        if min(in_order) > 0:  # an operand is transposed, so a warp must cover half sectors along both axes
+        # For an operand that is still transposed, a warp must cover half sectors along both axes.
+        if min(_bytes_in_order(function, 2, multiples)) > 0:
             along = min(along, WARP * min(map(_itemsize, main)) // (_SECTOR_BYTES // 2))
         along = max(along, threads // shape[1 - axis])
         layout = [along, threads // along][:: -1 if axis else 1]
@@ -69,7 +84,7 @@ def lay_out(function: kernel.FuncOp, shape: Shape, multiples: Mapping[SSAValue, 
     if function.cluster > 1 and vector > 1:  # which is bound by arithmetic
         _compare_once(function, groups[vector])
     for hint in function.body.walk():
-        if isinstance(hint, kernel.PrefetchOp) and pairs[axis][hint.offset].step == 1:
+        if isinstance(hint, kernel.PrefetchOp) and groups[2][hint.offset].step == 1:
             hint.set("width", vector)
 
 
