@@ -356,13 +356,19 @@ def _fallbacks(module: ModuleOp, strict: bool) -> list[str]:
     calls: list[CallOp] = [
         op
         for op in main_of(module).walk()
-        if isinstance(op, AtenCallOp) or (isinstance(op, prim.PrimCallOp) and not op.library)
+        if (isinstance(op, AtenCallOp) and not _is_in_attention_gradient(op))
+        or (isinstance(op, prim.PrimCallOp) and not op.library)
     ]
     if strict and calls:
         raise StepwellError(
             f"{calls[0].callee} has no lowering, and strict=True forbids a fallback", source_of(calls[0])
         )
     return list(dict.fromkeys(op.callee for op in calls))
+
+
+def _is_in_attention_gradient(op: Operation) -> bool:
+    """That library call runs the modifications of the scores itself."""
+    return getattr(op.parent_op(), "callee", None) == "higher_order.flex_attention_backward"
 
 
 def _emit_kernels(module: ModuleOp) -> dict[str, Kernel]:

@@ -2,7 +2,7 @@
 
 from xdsl.passes import ModulePass
 
-from .attention import ScheduleAttention, SimplifyAttention, TileAttention
+from .attention import FindAttention, ScheduleAttention, SimplifyAttention, TileAttention
 from .channels_last import ChannelsLast
 from .cutedsl.distribute import Distribute
 from .cutedsl.splice import SpliceHooks
@@ -31,6 +31,7 @@ _IN_ORDER: tuple[type[ModulePass], ...] = (
     PartitionScatter,
     LowerScatter,
     PinRoundings,
+    FindAttention,
     SimplifyAttention,
     ScheduleAttention,
     ChooseMatmul,

@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import torch_api
 from ..ir.errors import StepwellError
 from ..tensor_memory import fill
-from .attention import attend_in_pieces
+from .attention import attend_in_pieces, differentiate_in_pieces
 from .templates import run_traced
 
 Function = Callable[..., Any]
@@ -86,6 +86,7 @@ _HIGHER_ORDER: dict[str, Function] = {
     "associative_scan": scan_slices,
     "template": run_traced,
     "flex_attention": attend_in_pieces,
+    "flex_attention_backward": differentiate_in_pieces,
 }
 
 

@@ -22,7 +22,7 @@ from ...ir.symbolic import compare
 from ...ir.types import NumberType, sizes_in, tensor_type, type_of
 from .arguments import GETITEM, callee_name, element_type, literal
 from .assumptions import assumed_by
-from .attention import with_eager_types
+from .attention import differentiated_by, with_eager_types
 from .custom_ops import LOWERINGS, trace_lowering
 from .locations import location_of
 from .sizes import Sizes, expression_of, is_size
@@ -170,6 +170,8 @@ class GraphImporter:
             return self._emit(node, ASM_CALLEE, [args, *settings], {}, example)
         if callee == "higher_order.flex_attention":
             args[3], args[4] = with_eager_types(args[3], has_score=True), (*args[4][:-1], with_eager_types(args[4][-1]))
+        if callee == "higher_order.flex_attention_backward":
+            kwargs = {**kwargs, "differentiated": differentiated_by(args[8])}
         if callee == "higher_order.flat_apply":
             callee, args = _unwrap_indexing(args)
         if callee == "higher_order.wrap_with_autocast" and args[0] == self.device:

@@ -1,0 +1,173 @@
+"""The other forms of attention, what the passes make of a modification, and attention under training."""
+
+import math
+
+import pytest
+import stepwell
+import torch
+from attention_harness import BACKENDS, agree, inputs, mask_for
+from harness import DEVICE
+from stepwell import StepwellError
+from stepwell.dialects.text import parse_module, print_module
+from stepwell.ir.symbolic import evaluate
+from stepwell.lowering.attention.regions import attentions_in
+from stepwell.lowering.pipeline import default_pipeline
+from torch.export import Dim
+from torch.nn.attention.flex_attention import flex_attention
+from torch.nn.functional import scaled_dot_product_attention
+
+pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
+
+ALWAYS = default_pipeline().replace("find-attention", "find-attention{always=true}")
+SIMPLIFIED = "decompose,simplify,pin-roundings,find-attention,simplify-attention"
+
+
+def has_attention(compiled):
+    return any(kernel.name.startswith("attention") for kernel in compiled.report.kernels)
+
+
+def positions(q, k):
+    return torch.arange(q.shape[-2], device=q.device)[:, None], torch.arange(k.shape[-2], device=q.device)
+
+
+def written_out(modify):
+    return lambda q, k, v: modify(q @ k.mT, *positions(q, k)).softmax(-1) @ v
+
+
+def simplified(function, *given):
+    (op,) = attentions_in(stepwell.run_passes(stepwell.import_program(function, given), SIMPLIFIED))
+    return op, [inner.name.partition(".")[2] for inner in op.body.block.ops if inner.operands][:-1]
+
+
+def test_sdpa_with_groups_and_a_causal_mask():
+    def attend(q, k, v):
+        return scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.2, enable_gqa=True)
+
+    lengths = [{2: Dim("m")}, *[{2: Dim("n")}] * 2]
+    cases = [(inputs(m)[0], *inputs(n, heads=1)[1:]) for m, n in ((300, 260), (130, 400))]
+    assert all(map(has_attention, agree(attend, *cases[0], also=cases[1:], dynamic_shapes=lengths, pipeline=ALWAYS)))
+
+
+@pytest.mark.parametrize("is_additive", [False, True])
+def test_sdpa_gives_zeros_for_an_empty_row(is_additive):
+    def attend(q, k, v, bias):
+        return scaled_dot_product_attention(q, k, v, bias if is_additive else bias > 0)
+
+    bias = torch.randn(140, 140).index_fill(0, torch.tensor(5), -math.inf).bfloat16()
+    given = [each.to(DEVICE) for each in (*inputs(140), bias)]
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):  # cuDNN has its own idea of such a row
+        for compiled in agree(attend, *given, pipeline=ALWAYS):
+            assert has_attention(compiled) and not compiled(*given)[:, :, 5].any()
+
+
+@pytest.mark.parametrize(("length", "dropout", "is_ours"), [(8192, 0.0, True), (8192, 0.1, False), (256, 0.0, False)])
+def test_sdpa_stays_a_library_call_unless_the_template_is_faster(length, dropout, is_ours):
+    given = tuple(each.to(DEVICE) for each in inputs(length))
+    compiled = stepwell.compile(lambda *qkv: scaled_dot_product_attention(*qkv, dropout_p=dropout), given)
+    assert has_attention(compiled) == (is_ours and "cutedsl" in BACKENDS)
+    assert has_attention(compiled) != ("stays a library call" in str(compiled.report.remarks))
+
+
+def test_written_out_gives_nans_for_an_empty_row():
+    attend = written_out(lambda s, m, n: (s / 8).masked_fill((n > m - 2) | (m - n > 150), -math.inf))
+    given = [each.to(DEVICE) for each in inputs(400)]
+    for compiled in agree(attend, *given):
+        assert len(compiled.report.kernels) == 1 and compiled(*given)[:, :, :2].isnan().all()
+
+
+def test_written_out_as_models_do():
+    def attend(packed, padding):
+        q, k, v = packed.unflatten(-1, (8, 32)).transpose(1, 2).split([4, 2, 2], 1)
+        k, v = (x[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2) for x in (k, v))
+        scores = torch.einsum("bhmd,bhnd->bhmn", q, k) * 0.25
+        scores = scores + (1 - padding[:, None, None].to(q.dtype)) * torch.finfo(q.dtype).min
+        return torch.bmm(scores.softmax(-1, dtype=torch.float32).to(q.dtype).flatten(0, 1), v.flatten(0, 1))
+
+    given = torch.randn(2, 130, 256).bfloat16(), torch.rand(2, 130) > 0.3
+    assert all(map(has_attention, agree(attend, *given)))
+    assert simplified(attend, *given)[0].group == 2
+
+
+def test_written_out_with_few_queries_and_long_keys():
+    given = inputs(1)[0][0], *(each[0] for each in inputs(16400, width=64)[1:])
+    assert has_attention(agree(written_out(lambda s, m, n: s / 8), *given, backends=["auto"])[0])
+
+
+@pytest.mark.parametrize(
+    "attend",
+    [
+        lambda q, k, v: ((weights := (q @ k.mT).softmax(-1)) @ v, weights),
+        lambda q, k, v: (q @ k.mT).softmax(-2) @ v,
+        lambda q, k, v: (q @ k.mT).softmax(-1).mT @ v,
+        lambda q, k, v: ((q @ k.mT).softmax(-1) * 2) @ v,
+        written_out(lambda s, m, n: s + s.mT),
+        written_out(lambda s, m, n: s / s.amax(-1, keepdim=True)),
+    ],
+)
+def test_what_only_looks_like_attention_is_left(attend):
+    assert not attentions_in(stepwell.run_passes(stepwell.import_program(attend, inputs(32)), SIMPLIFIED))
+
+
+@pytest.mark.parametrize(
+    ("hides", "has_rest"),
+    [
+        (lambda m, n: torch.ones(300, 300).tril(3) == 0, False),
+        (lambda m, n: (m - n).abs() > 40, False),
+        (lambda m, n: ~((n <= m) | (n < 100)), False),
+        (lambda m, n: (2 * n > m + 7) | (3 * n < m - 50), False),
+        (lambda m, n: ~((n <= m) & (n % 2 == 0)), True),
+    ],
+)
+def test_affine_masks_become_windows(hides, has_rest):
+    op, left = simplified(written_out(lambda s, m, n: s.masked_fill(hides(m, n), -math.inf)), *inputs(300))
+    m, n = positions(*inputs(300)[:2])
+    first, end = (torch.tensor([[evaluate(at, {"d2": row})] for row in range(300)]) for at in op.window)
+    assert torch.equal((first <= n) & (n < end), (n <= m) if has_rest else ~hides(m, n))
+    assert bool(left) == bool(has_rest)
+
+
+def test_constants_leave_the_scores():
+    op, left = simplified(written_out(lambda s, m, n: 30 * torch.tanh(s * 0.125 / 30)), *inputs(32))
+    assert (op.factor, left) == (30, ["mul", "inline_asm"])
+
+
+def test_tanh_is_approximate_only_where_that_cannot_show():
+    def left_of(dtype, modify):
+        return simplified(written_out(lambda s, m, n: modify(s.tanh())), *inputs(32, dtype=dtype))[1]
+
+    assert "exp2_flushed" in left_of(torch.float16, lambda t: 100 * t)
+    assert "tanh" in left_of(torch.float16, lambda t: 1e4 * t)
+    assert "tanh" in left_of(torch.bfloat16, lambda t: 1 / t)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_dumps_continue_to_the_same_kernel(backend):
+    given = tuple(each.to(DEVICE) for each in inputs(200))
+    attend = written_out(lambda s, m, n: (s + ((n - m) / 9).to(s.dtype)).masked_fill(n > m, -math.inf))
+    expected = stepwell.compile(attend, given, backend=backend).report.kernels[0].source
+    module = stepwell.import_program(attend, given)
+    text = print_module(module).replace(
+        "  func.func", f'  host.target(processors=132, backend="{backend}")\n  func.func'
+    )
+    for step in default_pipeline().split(","):
+        text = print_module(stepwell.run_passes(parse_module(text), step))
+        if step == "schedule-attention":
+            with pytest.raises(StepwellError, match="7 at a time"):
+                stepwell.compile(parse_module(text.replace("heads=2", "heads=7")))
+    if DEVICE.type == "cpu":
+        assert stepwell.compile(parse_module(text)).report.kernels[0].source == expected
+
+
+def test_gradients(monkeypatch):
+    # PyTorch refuses them on a CPU, for want of a kernel of its own.
+    monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
+    monkeypatch.setattr("stepwell.runtime.attention.MOST_SCORES", 30_000)  # so that it takes three pieces
+    mask, slopes = mask_for(lambda b, h, m, n: m >= n, 200), torch.rand(2, device=DEVICE, requires_grad=True)
+
+    def loss(q, k, v):
+        return flex_attention(q * 2, k, v, lambda s, b, h, m, n: s + slopes[h] * (n - m), mask).square().sum()
+
+    given = [each.to(DEVICE).requires_grad_() for each in inputs(200, dtype=torch.float32)]
+    compiled = torch.compile(loss, backend="stepwell", options={"strict": True}, fullgraph=True)
+    ours, eagers = (torch.autograd.grad(each(*given), [*given, slopes]) for each in (compiled, loss))
+    torch.testing.assert_close(ours, eagers, atol=1e-3, rtol=1e-3)
