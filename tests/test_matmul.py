@@ -128,13 +128,28 @@ def test_tf32_follows_torch(precision):
     assert error.abs().max() < (2e-4 if precision == "high" else 2e-6)  # cutting digits off would give 7e-4
 
 
-@pytest.mark.parametrize("activation", [F.relu, lambda x: F.gelu(x, approximate="tanh")], ids=["relu", "gelu"])
+def written_gelu(x, cubic=0.044715):
+    return 0.5 * x * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (x + cubic * x.pow(3))))
+
+
+@pytest.mark.parametrize("activation", [F.relu, lambda x: F.gelu(x, approximate="tanh"), written_gelu])
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
 def test_cublas_takes_a_bias_and_an_activation(activation, dtype):
     x, weight, bias = randn(2, 8, 16, dtype=dtype), randn(24, 16, dtype=dtype) / 4, randn(24, dtype=dtype)
     bias[:3] = torch.tensor([torch.nan, 60000, -torch.inf])
     compiled = check(lambda *inputs: activation(F.linear(*inputs)), x, weight, bias, kernels=0)
     assert "_addmm_activation" in remarks(compiled)
+
+
+@pytest.mark.parametrize(
+    "activation",
+    [F.gelu, lambda x: written_gelu(x, 0.0447), lambda x: written_gelu(x) + x * 2.0**-12, lambda x: x.clamp(min=0.1)],
+)
+def test_cublas_takes_no_other_activation(activation):
+    compiled = check(
+        lambda *inputs: activation(F.linear(*inputs)), randn(8, 16), randn(24, 16), randn(24), pipeline=LIBRARY
+    )
+    assert compiled.report.kernels
 
 
 def test_cublas_takes_no_activation_whose_input_is_needed_or_rounded():

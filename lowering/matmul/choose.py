@@ -64,7 +64,7 @@ class ChooseMatmul(ModulePass):
             return "that was asked for"
         if dtype_of(plans.op.left) is DType.f64 or plans.target.capability < _OLDEST_CAPABILITY:
             return f"our kernels multiply at most 32 bits, on sm_{_OLDEST_CAPABILITY} or later"
-        is_plain = not any(operand.prologue for operand in plans.operands) and not plans.leaves_a_kernel
+        is_plain = not plans.leaves_a_kernel and all(each.follows_sweep or not each.prologue for each in plans.operands)
         return "there is nothing to fuse that it cannot" if is_plain and self.strategy == "auto" else None
 
 

@@ -38,7 +38,9 @@ class Costs:
         return _LAUNCH + traffic / (_BYTES * self.processors)
 
     def of_storing(self, operand: Operand) -> float:
-        return self.of_pass(operand.bytes_read + operand.elements * operand.dtype.itemsize) if operand.prologue else 0
+        if not operand.prologue or operand.follows_sweep:
+            return 0
+        return self.of_pass(operand.bytes_read + operand.elements * operand.dtype.itemsize)
 
     def of_library(self) -> float:
         """cuBLAS, once its operands are stored. However few its tiles, it takes a while to walk along the sum."""

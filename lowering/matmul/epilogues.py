@@ -1,8 +1,6 @@
 """What follows a product: the pointwise ops that a kernel could take in, and the few that cuBLAS can."""
 
-import math
 from dataclasses import dataclass
-from typing import Any, Literal
 
 from xdsl.ir import Operation, SSAValue
 
@@ -12,19 +10,8 @@ from ...ir.layout import flatten
 from ...ir.ranges import Ranges
 from ...ir.symbolic import dims
 from ...ir.types import dtype_of, shape_of, type_of
+from .activations import Activation, activation_from
 from .storing import is_stored, seen_through_views
-
-_X = "x"
-_GELU_SCALE = -2 * math.sqrt(2 / math.pi) * math.log2(math.e)
-# As `decompose` writes them.
-_ACTIVATIONS: dict[str, Any] = {
-    "relu": ("max", _X, 0.0),
-    "gelu": (
-        "div",
-        _X,
-        ("add", 1.0, ("exp2", ("mul", _X, ("add", ("mul", ("mul", _X, _X), 0.044715 * _GELU_SCALE), _GELU_SCALE)))),
-    ),
-}
 
 
 def pointwise_after(value: SSAValue, sizes: Ranges) -> list[Operation]:
@@ -67,7 +54,7 @@ class LibraryEpilogue:
     alpha: float = 1
     beta: float = 1
     bias: SSAValue | None = None
-    activation: Literal["relu", "gelu"] | None = None
+    activation: Activation | None = None
 
 
 def library_epilogue(op: prim.MatmulOp, sizes: Ranges) -> LibraryEpilogue:
@@ -77,12 +64,10 @@ def library_epilogue(op: prim.MatmulOp, sizes: Ranges) -> LibraryEpilogue:
     found.result = _rounded(found.result, dtype) or found.result
     is_row = found.bias is not None and is_row_vector(found.bias, sizes) and (found.alpha, found.beta) == (1, 1)
     if is_row and (start := _widened(_reshaped(found.result, sizes))):
-        for name in ("relu", "gelu") if dtype.bits == 16 else ("relu",):  # cuBLASLt's GELU is too rough for f32
-            for last in pointwise_after(start, sizes):
-                if _matches(last.results[0], _ACTIVATIONS[name], start) and (
-                    result := _rounded(last.results[0], dtype)
-                ):
-                    return LibraryEpilogue(result, bias=found.bias, activation=name)
+        for last in (inner.results[0] for inner in pointwise_after(start, sizes)):
+            name, result = activation_from(start, last), _rounded(last, dtype)
+            if result and (name == "relu" or (name and dtype.bits == 16)):  # cuBLASLt's GELU is too rough for f32
+                return LibraryEpilogue(result, bias=found.bias, activation=name)
     return found
 
 
@@ -142,13 +127,3 @@ def _widened(value: SSAValue) -> SSAValue | None:
         return value
     rounding = value.owner.source.owner if isinstance(value.owner, prim.ViewOp) else value.owner
     return _rounded(value, DType.f32) if isinstance(rounding, scalar.CastOp) and rounding.implicit else None
-
-
-def _matches(value: SSAValue, formula: Any, argument: SSAValue) -> bool:
-    op = value.owner
-    if not isinstance(formula, tuple):
-        known = scalar.constant_of(value)
-        return value is argument if formula == _X else known is not None and math.isclose(known, formula)
-    name, *parts = formula
-    is_same_op = isinstance(op, scalar.TableOp) and op.SPEC.name == name and not op.exact
-    return is_same_op and all(_matches(operand, part, argument) for operand, part in zip(op.operands, parts))  # type: ignore[union-attr]

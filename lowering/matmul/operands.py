@@ -55,6 +55,12 @@ class Operand:
         """The ops that compute the operand from stored tensors, other than views."""
         return [op for op in ops_behind(self.value, is_sweep_or_stored) if not isinstance(op, prim.ViewOp)]
 
+    @property
+    def follows_sweep(self) -> bool:
+        """Whether the prologue ends a norm or its like, whose kernel stores the operand for next to nothing."""
+        read = (value.owner for op in ops_behind(self.value, is_sweep_or_stored) for value in op.operands)
+        return bool(self.prologue) and any(isinstance(op, prim.SweepOp) for op in read)
+
     @cached_property
     def in_registers(self) -> bool:
         """Whether elements are computed, rather than only copied. A gather computes its positions alone."""

@@ -52,7 +52,7 @@ class Plans:
         counts = [
             count for count in PARTS if count == 1 or (isinstance(depth, int) and depth % (count * shortest) == 0)
         ]
-        choices = [(False, True) if operand.prologue and may_store else (False,) for operand in self.operands]
+        choices = [(True, False) if operand.prologue and may_store else (False,) for operand in self.operands]
         options = itertools.product(itertools.product(*choices), [parts] if parts and parts in counts else counts)
         plans = itertools.starmap(self._plan, options)
         return min(plans, key=lambda plan: plan.time * (_LEAST_GAIN_OF_PARTS if plan.parts > 1 else 1))
