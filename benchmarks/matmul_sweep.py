@@ -1,6 +1,6 @@
 """Times int8 and int4 weights from 1 to 8,192 rows, beside eager, torch.compile and PyTorch's own int4 kernel.
 
-python benchmarks/matmul_sweep.py sweep.json --workers 14
+python benchmarks/matmul_sweep.py sweep.json --workers 16
 """
 
 import argparse
@@ -14,6 +14,9 @@ import side_by_side
 
 ROWS = (1, 4, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
 WEIGHTS = {"int8": "matmul_int8_decode", "int4": "matmul_int4_decode"}
+WEIGHTS["fp8"] = WEIGHTS["int8"]
+# Other dtypes, at two sizes.
+SPOT_CHECKS = [*product((16, 256), WEIGHTS, ["float16"]), *product((16, 256), ["fp8"], ["bfloat16"])]
 MODES = {"torch.compile": {}, "max-autotune": {"max_autotune": True}}
 MOST_INT4PACK_ROWS = 256  # its time grows with the rows, and is ten times the others' by then
 
@@ -34,14 +37,16 @@ def prepare(arguments, job):
     from stepwell.tools.timing import describe_machine, median_ms
     from workloads import WORKLOADS
 
-    (rows, weights), device = job, choose_device(arguments.device)
+    (rows, weights, dtype), device = job, choose_device(arguments.device)
     workload = WORKLOADS[WEIGHTS[weights]](device, arguments.shrink)
-    inputs = (torch.randn(rows, workload.inputs[0].shape[1], device=device).bfloat16(), *workload.inputs[1:])
+    x, weight, scale = workload.inputs
+    x, scale = (each.to(getattr(torch, dtype)) for each in (torch.randn(rows, x.shape[1], device=device), scale))
+    inputs = x, (weight / 4).to(torch.float8_e4m3fn) if weights == "fp8" else weight, scale
     runners = {"Stepwell": stepwell.compile(workload.fn, inputs), "eager": workload.fn}
     runners["Stepwell"](*inputs)
     runners |= {name: side_by_side.compiled_peer(workload.fn, options, *inputs) for name, options in MODES.items()}
     calls = {name: partial(runner, *inputs) for name, runner in runners.items()}
-    if weights == "int4" and rows <= MOST_INT4PACK_ROWS and device.type == "cuda":
+    if (weights, dtype) == ("int4", "bfloat16") and rows <= MOST_INT4PACK_ROWS and device.type == "cuda":
         calls["_weight_int4pack_mm"] = int4pack(*inputs)
 
     def measure():
@@ -49,7 +54,7 @@ def prepare(arguments, job):
         wrong = [name for name, call in calls.items() if not (call() - expected).norm() < expected.norm() / 100]
         kernels = [kernel.strategy for kernel in runners["Stepwell"].report.kernels]
         times = {name: median_ms(call, device) for name, call in calls.items()}
-        point = {"weights": weights, "rows": rows, "is_fused": "product" in kernels, "wrong": wrong, "ms": times}
+        point = {"weights": weights, "rows": rows, "dtype": dtype, "kernels": kernels, "wrong": wrong, "ms": times}
         return point, describe_machine(device)
 
     return measure
@@ -63,14 +68,15 @@ def main():
     parser.add_argument("--shrink", type=int, default=1, metavar="N", help="divide the weights' sides by N")
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
     arguments = parser.parse_args()
-    points, jobs = [], list(product(arguments.rows, WEIGHTS))
-    for (rows, weights), outcome in side_by_side.run(partial(prepare, arguments), jobs, arguments.workers):
+    points, jobs = [], list(product(arguments.rows, ("int8", "int4"), ["bfloat16"]))
+    jobs += [job for job in SPOT_CHECKS if job[0] in arguments.rows]
+    for (rows, weights, dtype), outcome in side_by_side.run(partial(prepare, arguments), jobs, arguments.workers):
         if isinstance(outcome, Exception):
-            print(f"{weights}, {rows} rows: FAILED ({outcome!r})", flush=True)
+            print(f"{weights}, {rows} rows of {dtype}: FAILED ({outcome!r})", flush=True)
             continue
         point, machine = outcome
         times = ", ".join(f"{name} {ms:.4f}" for name, ms in point["ms"].items())
-        print(f"{weights}, {rows} rows: {times}", *(f"WRONG: {name}" for name in point["wrong"]), flush=True)
+        print(f"{weights}, {rows} rows of {dtype}: {times}", *(f"WRONG: {name}" for name in point["wrong"]), flush=True)
         points.append(point)
         arguments.json.write_text(json.dumps({"machine": machine, "points": points}, indent=2) + "\n")
     return int(len(points) < len(jobs) or any(point["wrong"] for point in points))

@@ -62,7 +62,11 @@ def draw_scatters(points, device):
 def draw_products(points, device):
     figure = Figure(figsize=(9, 3.8), layout="constrained")
     for weights, axes in zip(("int8", "int4"), figure.subplots(1, 2, sharey=True)):
-        times = {point["rows"]: point["ms"] for point in points if point["weights"] == weights}
+        times = {
+            point["rows"]: point["ms"]
+            for point in points
+            if (point["weights"], point["dtype"]) == (weights, "bfloat16")
+        }
         for name, style in STYLES.items():
             if curve := {rows: ms[name] for rows, ms in times.items() if name in ms}:
                 axes.loglog(curve.keys(), curve.values(), label=name, **style)

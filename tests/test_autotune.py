@@ -162,3 +162,11 @@ def test_on_the_gpu(empty_cache):
     compiled = check(lambda x, index: (x.cumsum(1), x[index] + 1), x, index, autotune=True)
     assert "timed on" in remarks(compiled) and "failed" not in remarks(compiled)
     assert "could not be timed" not in remarks(compiled)
+
+
+def test_a_product_tries_the_neighbours_of_its_tile(timer):
+    timer.cost = lambda trial: 100 / trial.kernel.options["num_stages"]
+    x, weight = torch.zeros(256, 1024, dtype=torch.bfloat16), torch.zeros(16384, 1024, dtype=torch.int8)
+    compiled = stepwell.compile(lambda x, weight: x @ weight.bfloat16().t(), (x, weight), autotune=True)
+    assert len({(trial.kernel.source, str(trial.kernel.options)) for trial in timer.trials}) == len(timer.trials) > 3
+    assert compiled.report.kernels[0] == min(timer.trials, key=timer.cost).kernel != timer.trials[0].kernel

@@ -38,6 +38,9 @@ def work_of(kernel: prim.KernelOp, ranges: Ranges) -> Work:
         elif isinstance(op, prim.SweepOp):
             count = _elements(op.inputs[0], ranges)
             operations += count * sum(_is_arithmetic(inner) for region in op.regions for inner in region.block.ops)
+        elif isinstance(op, prim.MatmulOp):
+            count = max(_elements(operand, ranges) for operand in operands)
+            operations += 2 * _elements(op.result, ranges) * ranges.hint(op.depth)
         elif op in kernel.stores:
             count = _elements(op.results[0], ranges)
             written += count * dtype_of(op.results[0]).itemsize
