@@ -36,11 +36,11 @@ from .lowering.importer import Program, read_program
 from .lowering.importer.mlir import blaming_edits
 from .lowering.importer.program import main_arguments
 from .lowering.launcher import emit_host
+from .lowering.matmul import ChooseMatmul
+from .lowering.merge_products import MergeProducts
 from .lowering.pipeline import PASSES
 from .lowering.reproducer import saving_reproducer
-from .lowering.roundings import PinRoundings
 from .lowering.scatter.choose import depends_on_order
-from .lowering.split_reductions import SplitReductions
 from .lowering.tile import Tile
 from .options import Backend, Numerics, Options, insert_before
 from .profile_scatters import ProfileScatters, ScatterSampler
@@ -49,6 +49,7 @@ from .runtime.cache import cache_folder
 from .runtime.cutedsl import OLDEST_ARCHITECTURE, cutedsl_version, require_cutedsl
 from .runtime.executable import Compiled, Engine, Executable, architecture_of, usable_device
 from .runtime.levels import Level
+from .runtime.parallel import prepare_to_build
 from .runtime.progress import progress
 from .runtime.report import Kernel, Report
 from .runtime.tuning import GpuTimer, Timer
@@ -102,6 +103,8 @@ def compile(
         freeze=freeze,
     )
     start = time.perf_counter()
+    if torch.cuda.is_initialized():
+        prepare_to_build()
     imported = read_program(program, example_inputs, dynamic_shapes)
     import_seconds = time.perf_counter() - start
     device = None if example_inputs is None else _device_of_examples(imported)
@@ -156,7 +159,8 @@ def compile_program(
         entry = None
         if options.freeze:
             home = next((tensor.device for tensor in weights.values()), torch.device("cpu"))
-            passes = insert_before(passes, PinRoundings | SplitReductions | Fuse, Freeze(weights, target or home))
+            passes = [MergeProducts(frozen=True) if step == MergeProducts() else step for step in passes]
+            passes = insert_before(passes, ChooseMatmul | Fuse, Freeze(weights, target or home))
         elif is_as_imported and after_pass is None:
             timer = timer_for(target) if options.autotune else None
             entry = entry_for(module, passes, options.strict, options.autotune, timer and timer.card)

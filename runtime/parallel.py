@@ -3,8 +3,10 @@
 import gc
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from importlib import import_module
 from typing import TypeVar
 
@@ -17,8 +19,26 @@ Built = TypeVar("Built")
 _PARSER_IS_FRAGILE = sys.version_info < (3, 11, 8)
 
 
+def _hash_triton() -> None:
+    """Before its first build, Triton reads all its own files."""
+    import_module("triton.runtime.cache").triton_key()
+
+
+@cache
+def _hashing() -> threading.Thread:
+    thread = threading.Thread(target=_hash_triton, daemon=True)
+    thread.start()
+    return thread
+
+
+def prepare_to_build() -> None:
+    """Lets Triton get ready while the program is traced and lowered. To import it would only compete with those."""
+    if "triton" in sys.modules:
+        _hashing()
+
+
 def build_each(build: Callable[[Item], Built], items: Iterable[Item]) -> list[Built]:
-    import_module("triton.runtime.cache").triton_key()  # once, and not in each thread: it reads all of Triton
+    _hashing().join()  # or each thread would do it
     pauses_collection = _PARSER_IS_FRAGILE and gc.isenabled()
     if pauses_collection:
         gc.disable()
