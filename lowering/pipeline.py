@@ -2,6 +2,7 @@
 
 from xdsl.passes import ModulePass
 
+from .align_products import AlignProducts
 from .attention import FindAttention, ScheduleAttention, SimplifyAttention, TileAttention
 from .channels_last import ChannelsLast
 from .cutedsl.distribute import Distribute
@@ -10,6 +11,7 @@ from .decompose import Decompose
 from .fold_masks import FoldMasks
 from .fuse import Fuse
 from .matmul import ChooseMatmul
+from .merge_products import MergeProducts
 from .outline import Outline
 from .plan_memory import PlanMemory
 from .prologues.analyze import AnalyzePrologues, NarrowPrologues
@@ -27,6 +29,7 @@ _IN_ORDER: tuple[type[ModulePass], ...] = (
     Simplify,
     FoldMasks,
     ChannelsLast,
+    MergeProducts,
     ChooseScatter,
     PartitionScatter,
     LowerScatter,
@@ -34,6 +37,7 @@ _IN_ORDER: tuple[type[ModulePass], ...] = (
     FindAttention,
     SimplifyAttention,
     ScheduleAttention,
+    AlignProducts,
     ChooseMatmul,
     SplitReductions,
     Fuse,

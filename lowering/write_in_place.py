@@ -56,7 +56,9 @@ class WriteInPlace(ModulePass):
 
 def _hands_on(user: Operation) -> bool:
     """Whether an op may keep its operand, which would then change with the argument."""
-    return user.name == "func.return" or (isinstance(user, prim.PrimCallOp) and (user.ordered or bool(user.regions)))
+    if not isinstance(user, prim.PrimCallOp):
+        return user.name == "func.return"
+    return bool(user.regions) or (user.ordered and "scaled_dot_product" not in user.callee)  # ordered for its dropout
 
 
 def _drop(launch: host.LaunchOp, kernel: prim.KernelOp, module: ModuleOp) -> None:

@@ -4,7 +4,7 @@ import pytest
 import stepwell
 import torch
 import transformers
-from harness import DEVICE
+from harness import DEVICE, check
 from torch.export import Dim
 from torch.testing import assert_close
 
@@ -45,4 +45,15 @@ def test_a_model_matches_eager(name, is_dynamic):
             assert_close(compiled(x), model(x), rtol=1e-4, atol=1e-4, check_stride=True)
     origins = [remark.origin for remark in compiled.report.remarks]
     assert "channels-last" in origins if name == "resnet" else origins.count("fold-masks") == 2
+    assert sum("cos(" in kernel.source for kernel in compiled.report.kernels) == (name == "llama")
     assert "cannot be replayed" not in str(compiled.report.remarks)
+
+
+def test_a_cache_that_attention_reads_is_updated_in_place():
+    def step(cache, x, position):
+        cache.index_copy_(2, position, x)
+        seen = torch.arange(cache.shape[2], device=x.device) <= position
+        return torch.nn.functional.scaled_dot_product_attention(x, cache, cache, seen[None])
+
+    compiled = check(step, torch.randn(1, 2, 16, 32), torch.randn(1, 2, 1, 32), torch.tensor([5]))
+    assert "host.write" not in compiled.compiled.final.text

@@ -140,7 +140,8 @@ def find_nodes(block: Block, ranges: Ranges) -> dict[Operation, Node]:
         own_bytes = elements(result) * dtype_of(result).itemsize
         reads_more = sum(cone.reads.values()) > 1.5 * own_bytes and result not in keys
         is_repeated = users[result] > 1 and (cone.cost > _CHEAP or reads_more)
-        is_spread = demand[result] > 2 * elements(result) and cone.cost > _CHEAP
+        is_table = users[result] > 3 and cone.cost > _CHEAP // 2  # such as the rotary angles that every layer reads
+        is_spread = demand[result] > 2 * elements(result) and (cone.cost > _CHEAP or is_table)
         is_large = cone.cost > _HEAVIEST or len(cone.reads) > _MOST_READS
         # What turns the results of a reduction into the input of the next is best done where those results are.
         is_between_sweeps = (
