@@ -3,9 +3,10 @@
 import dataclasses
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cache
 from os import PathLike
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -13,13 +14,13 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 
-from . import torch_api
 from .autotune import Autotune
 from .dialects import host, kernel, prim
 from .dialects.aten import AtenCallOp
 from .dialects.calls import CallOp
 from .dialects.program import DEFAULT_PROCESSORS, kernels_of, main_of, signature_of, top_level
 from .dialects.text import make_context
+from .example_inputs import device_of_examples, sample_of_examples, to_device
 from .freeze import Freeze
 from .ir.builder import erase, terminator
 from .ir.errors import StepwellError
@@ -29,12 +30,11 @@ from .ir.op import source_of
 from .ir.passes import AfterPass, Pipeline, resolve_pipeline, run_pipeline
 from .ir.remarks import collect_remarks, remark
 from .ir.symbolic import free_symbols
-from .ir.types import TensorType, dtype_of, sizes_in
+from .ir.types import dtype_of, sizes_in
 from .lowering.emit import emit_kernel
 from .lowering.fuse import Fuse
 from .lowering.importer import Program, read_program
 from .lowering.importer.mlir import blaming_edits
-from .lowering.importer.program import main_arguments
 from .lowering.launcher import emit_host
 from .lowering.matmul import ChooseMatmul
 from .lowering.merge_products import MergeProducts
@@ -53,7 +53,6 @@ from .runtime.parallel import prepare_to_build
 from .runtime.progress import progress
 from .runtime.report import Kernel, Report
 from .runtime.tuning import GpuTimer, Timer
-from .tensor_memory import move_tensors
 
 
 @without_full_collections()
@@ -107,7 +106,7 @@ def compile(
         prepare_to_build()
     imported = read_program(program, example_inputs, dynamic_shapes)
     import_seconds = time.perf_counter() - start
-    device = None if example_inputs is None else _device_of_examples(imported)
+    device = None if example_inputs is None else device_of_examples(imported)
     with saving_reproducer(imported.module, options.as_flags(), cache_folder()):
         executable = compile_program(imported, options, device=device, owns_weights=isinstance(program, str | PathLike))
     executable.report.timings = {"import": import_seconds} | executable.report.timings
@@ -151,38 +150,31 @@ def compile_program(
     _return_sizes_of_outputs(module)
     is_as_imported = _is_as_imported(module)
     aten = Level(module.clone()) if is_as_imported and not options.freeze else None
-    target = sample[1] if sample else device or _device_of_examples(program)
-    sampler = ScatterSampler(module, sample or _sample_of_examples(program, target))
+    target = sample[1] if sample else device or device_of_examples(program)
+    sampler = ScatterSampler(module, sample or sample_of_examples(program, target))
 
     with collect_remarks(report.remarks), blaming_edits(program):
         _set_target(module, target, options)
         entry = None
         if options.freeze:
-            home = next((tensor.device for tensor in weights.values()), torch.device("cpu"))
-            passes = [MergeProducts(frozen=True) if step == MergeProducts() else step for step in passes]
-            passes = insert_before(passes, ChooseMatmul | Fuse, Freeze(weights, target or home))
+            passes = _with_freezing(passes, weights, target)
         elif is_as_imported and after_pass is None:
             timer = timer_for(target) if options.autotune else None
             entry = entry_for(module, passes, options.strict, options.autotune, timer and timer.card)
         if options.autotune:
             passes = _with_autotuning(passes, options, target)
-        with _timed(report, "cache") if entry else nullcontext():
-            cached = entry and read_program_entry(entry)
-        if cached:
-            host_source, kernels, found = cached
-            report.fallbacks, report.remarks[:] = found.fallbacks, found.remarks
-            final, tensor_level = _levels_on_demand(module, passes)
-        else:
-            final, tensor_level = Level(module), _lower(module, passes, report, after_pass, sampler)
+        compiled = _from_cache(entry, module, passes, report) if entry else None
+        if compiled is None:
+            tensor_level = _lower(module, passes, report, after_pass, sampler)
             report.fallbacks = _fallbacks(module, options.strict)
             with _timed(report, "emit"):
                 kernels = _emit_kernels(module)
-                host_source = emit_host(module)
+                compiled = Compiled(emit_host(module), kernels, Level(module), tensor_level, None)
             if entry and not sampler.lacked_data and ProfileScatters.name not in report.timings:  # which go by data
-                write_program(entry, host_source, kernels, report)
-    report.kernels = list(kernels.values())
+                write_program(entry, compiled.host_source, kernels, report)
+    report.kernels = list(compiled.kernels.values())
     executable = Executable(
-        Compiled(host_source, kernels, final, tensor_level, aten),
+        dataclasses.replace(compiled, aten=aten),
         report,
         weights,
         owns_weights=owns_weights,
@@ -198,8 +190,21 @@ def compile_program(
     return executable
 
 
-def _levels_on_demand(module: ModuleOp, passes: list[ModulePass]) -> tuple[Level, Level]:
-    """The final and the tensor level of a program whose code was cached. Only interpreting and saving need them."""
+def _with_freezing(
+    passes: list[ModulePass], weights: dict[str, torch.Tensor], device: torch.device | None
+) -> list[ModulePass]:
+    device = device or next((tensor.device for tensor in weights.values()), torch.device("cpu"))
+    passes = [MergeProducts(frozen=True) if step == MergeProducts() else step for step in passes]
+    return insert_before(passes, ChooseMatmul | Fuse, Freeze(weights, device))
+
+
+def _from_cache(entry: Path, module: ModuleOp, passes: list[ModulePass], report: Report) -> Compiled | None:
+    """An entry holds no IR. Only interpreting and saving need that, and they run the passes after all."""
+    with _timed(report, "cache"):
+        if (cached := read_program_entry(entry)) is None:
+            return None
+    host_source, kernels, found = cached
+    report.fallbacks, report.remarks[:] = found.fallbacks, found.remarks
 
     @cache
     def lowered() -> tuple[ModuleOp, ModuleOp]:
@@ -208,43 +213,7 @@ def _levels_on_demand(module: ModuleOp, passes: list[ModulePass]) -> tuple[Level
         assert tensor_level is not None
         return final, tensor_level.module
 
-    return Level(lambda: lowered()[0]), Level(lambda: lowered()[1])
-
-
-def _sample_of_examples(program: Program, device: torch.device | None) -> tuple[list[Any], torch.device] | None:
-    if program.example_inputs is None:
-        return None
-    arguments = main_arguments(program, program.example_inputs)
-    tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
-    if not tensors or not all(map(torch_api.holds_data, tensors)):
-        return None
-    return arguments, device or tensors[0].device
-
-
-def to_device(program: Program, device: torch.device | str) -> Program:
-    """The program with its weights and example inputs on `device`, but for those whose types name their own."""
-    device = usable_device(device)
-    types = dict(zip(signature_of(program.module).weights, main_of(program.module).body.block.arg_types))
-    weights = {name: tensor for name, tensor in program.weights.items() if not getattr(types.get(name), "device", None)}
-    moved = move_tensors({id(tensor): tensor for tensor in _roaming_examples(program)}, device)
-    examples = torch_api.tree_map_only(
-        torch.Tensor, lambda tensor: moved.get(id(tensor), tensor), program.example_inputs
-    )
-    return dataclasses.replace(
-        program, weights=program.weights | move_tensors(weights, device), example_inputs=examples
-    )
-
-
-def _roaming_examples(program: Program) -> list[torch.Tensor]:
-    """The example inputs that lie on the program's own device, whichever that is."""
-    tensors = [leaf for leaf in torch_api.tree_leaves(program.example_inputs) if isinstance(leaf, torch.Tensor)]
-    types = main_of(program.module).body.block.arg_types[len(signature_of(program.module).weights) :]
-    named = {type_.device for type_ in types if isinstance(type_, TensorType)}
-    return [tensor for tensor in tensors if not named & {tensor.device.type, str(tensor.device)}]
-
-
-def _device_of_examples(program: Program) -> torch.device | None:
-    return next((tensor.device for tensor in _roaming_examples(program) if not tensor.is_meta), None)
+    return Compiled(host_source, kernels, Level(lambda: lowered()[0]), Level(lambda: lowered()[1]), None)
 
 
 def _check_can_compile(program: Program, options: Options) -> None:

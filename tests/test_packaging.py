@@ -16,6 +16,7 @@ ROOT = Path(__file__).resolve().parents[1]
 LAYERS = {"ir": 0, "dialects": 1, "tensor_memory": 0, "tensor_files": 1, "lowering": 2, "runtime": 2}
 LAYERS |= {
     "autotune": 3,
+    "example_inputs": 3,
     "freeze": 3,
     "options": 3,
     "program_cache": 3,

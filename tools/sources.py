@@ -12,10 +12,11 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import ReturnOp
 
 from .. import torch_api
-from ..compiler import Options, compile_program, to_device
+from ..compiler import Options, compile_program
 from ..dialects.aten import AtenCallOp
 from ..dialects.host import GuardOp
 from ..dialects.program import main_of, signature_of
+from ..example_inputs import to_device
 from ..ir.errors import StepwellError
 from ..lowering.importer import Program, read_module, read_program
 from ..lowering.reproducer import saving_reproducer
