@@ -8,6 +8,7 @@ same registers. Now and then a product is wrong. Later Tritons copy each operand
 import re
 
 _FROM_REGISTERS = re.compile(r"^\t(wgmma\.mma_async\S+ \{[^}]*\}), \{([^}]*)\}(,[^;]*;)", re.MULTILINE)
+_FROM_MEMORY = re.compile(r"^\twgmma\.mma_async\S+ \{[^}]*\}, %rd", re.MULTILINE)
 _END = re.compile(r"wgmma\.wait_group\.sync\.aligned 0;|\bbra\b")
 _ZERO = "%ctaid.z"  # grids have one axis
 
@@ -23,4 +24,6 @@ def with_private_operands(ptx: str) -> str:
         steps += [f"xor.b32 {copy}, {source}, zero;" for copy, source in zip(copies, sources)]
         return f"\t{{ {' '.join(steps)} wgmma.fence.sync.aligned; {found[1]}, {{{', '.join(copies)}}}{found[3]} }}"
 
+    if ptx.count("wgmma.mma_async") != len(_FROM_REGISTERS.findall(ptx)) + len(_FROM_MEMORY.findall(ptx)):
+        raise ValueError("this Triton writes wgmma in a form that Stepwell cannot make safe")
     return _FROM_REGISTERS.sub(copied, ptx)

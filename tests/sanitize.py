@@ -30,7 +30,7 @@ def cases():
         yield f"flat {backend}", lambda x, at: x[at].exp(), (matrix, index[:99]), options
         yield f"grid {backend}", lambda x, y: x + y.t(), (matrix, matrix.t().contiguous()), options
         yield f"block {backend}", lambda x: x.softmax(-1), (matrix,), options
-        yield f"long rows {backend}", lambda x: x.softmax(-1), (halves(270, 40_001),), options
+        yield f"long rows {backend}", lambda x: x.softmax(-1), (halves(270, 40_008),), options
         mask = create_block_mask(lambda b, h, m, n: m >= n, None, None, 300, 300, device=DEVICE)
         yield (
             f"attention {backend}",
@@ -38,6 +38,7 @@ def cases():
             (halves(1, 2, 300, 64),),
             options,
         )
+    yield "long rows in a loop", lambda x: x.sum(1), (halves(270, 40_001),), {}
     yield "split scan", lambda x: x.cumsum(0), (torch.randn(100_003),), {}
     yield "split scan of columns", lambda x: x.cummax(0), (torch.randn(3001, 37),), {}
     for strategy in STRATEGIES:

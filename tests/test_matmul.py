@@ -66,6 +66,7 @@ FORMS = {
     "mv": (torch.mv, (70, 24), (24,)),
     "linear": (F.linear, (2, 5, 24), (20, 24), (20,)),
     "addmm": (lambda c, a, b: torch.addmm(c, a, b, beta=0.5, alpha=2), (9, 1), (9, 24), (24, 20)),
+    "part of a bias": (lambda c, a, b: torch.addmm(c[:20], a, b), (30,), (9, 24), (24, 20)),
     "addmv": (torch.addmv, (9,), (9, 24), (24,)),
     "baddbmm": (lambda c, a, b: torch.baddbmm(c / 0, a, b, beta=0, alpha=0.25), (1,), (2, 9, 24), (2, 24, 20)),
     "in place": (lambda c, a, b: c.addmm_(a, b), (9, 20), (9, 24), (24, 20)),
@@ -95,6 +96,24 @@ def test_the_library_needs_no_copy_that_eager_does_not(name):
 def test_dtypes(dtype, pipeline):
     inputs = randn(40, 50, dtype=dtype), randn(70, 50, dtype=dtype), randn(70, dtype=dtype)
     check(lambda x, w, b: F.linear(x.relu(), w, b).sigmoid(), *inputs, pipeline=pipeline)
+
+
+@both_ways
+def test_cross_attention_slices_its_bias(pipeline):
+    layer, inputs = torch.nn.MultiheadAttention(16, 2).eval().to(DEVICE), torch.randn(2, 5, 2, 16)
+    torch.nn.init.normal_(layer.in_proj_bias)
+    check(lambda q, k: layer(q, k, k)[0], *inputs.clone().unbind(), pipeline=pipeline)
+
+
+@both_ways
+def test_a_factor_that_f32_cannot_hold(pipeline):
+    check(
+        lambda a, w, b: a @ w * 1e39 + b,
+        torch.tensor([[2.0, -1]] * 4),
+        torch.ones(2, 3),
+        torch.ones(3),
+        pipeline=pipeline,
+    )
 
 
 @both_ways
@@ -155,6 +174,8 @@ def test_cublas_takes_no_other_activation(activation):
 def test_cublas_takes_no_activation_whose_input_is_needed_or_rounded():
     inputs = randn(8, 16), randn(24, 16), randn(24)
     both = check(lambda *inputs: (h := F.linear(*inputs), h.relu()), *inputs, pipeline=LIBRARY)
+    added = check(lambda *inputs: (h := F.linear(*inputs)) + h.relu(), *inputs, pipeline=LIBRARY)
+    assert strategies(added) == ["flat"]
     eager = check(lambda *inputs: F.gelu(F.linear(*inputs), approximate="tanh"), *inputs, numerics="eager")
     assert "_addmm_activation" not in remarks(both) + remarks(eager)
 

@@ -72,6 +72,16 @@ def test_the_second_mask_follows_the_finding():
     assert "tl.where" in source("x.exp()") and "tl.where" not in source("x.tanh()")
 
 
+@pytest.mark.parametrize("function", [before_a_product("x.tanh()"), lambda x, *_: x.tanh().sum(1)])
+def test_a_finding_is_not_trusted_after_an_edit(function, tmp_path):
+    inputs = operands(torch.float32)
+    module = stepwell.run_passes(stepwell.import_program(function, inputs), FUSED.partition(",outline")[0])
+    (tmp_path / "edited.mlir").write_text(str(module).replace("scalar.tanh", "scalar.exp"))
+    edited = stepwell.compile(tmp_path / "edited.mlir", pipeline="tile", engine="kernel")
+    expected = stepwell.compile(tmp_path / "edited.mlir", engine="prim")
+    torch.testing.assert_close(edited(*inputs), expected(*inputs))
+
+
 def test_an_expanded_input_is_loaded_without_a_mask():
     x, *others = operands()
     assert analysed(before_a_product("x"), (x[:, :1].expand_as(x), *others)).keeps_zero == [False, True]

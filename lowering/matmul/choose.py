@@ -49,6 +49,9 @@ class ChooseMatmul(ModulePass):
                 remark(self.name, self._choose(product, sizes, target), source_of(product))
             if products:
                 erase_unused(block)
+                assert all(inner.fused for inner in block.ops if isinstance(inner, prim.MatmulOp)), (
+                    "a call stands for each"
+                )
 
     def _choose(self, op: prim.MatmulOp, sizes: Ranges, target: host.TargetOp) -> str:
         plans, is_free = Plans(op, sizes, target), self.strategy == "auto"
@@ -56,7 +59,8 @@ class ChooseMatmul(ModulePass):
             plan, library = plans.best(self.parts, may_store=is_free), plans.library_time()
             reason = f"about {plan.time:.0f} µs fused, and {library:.0f} µs with cuBLAS"
             if plan.time * _LEAST_GAIN < library or not is_free:
-                return "; ".join([f"the product is fused: {reason}", *_fuse(plans, plan, sizes)])
+                uncut = [f"its sum does not divide into {self.parts} parts"] * (self.parts not in (None, plan.parts))
+                return "; ".join([f"the product is fused: {reason}", *uncut, *_fuse(plans, plan, sizes)])
         return f"{call_library(op, plans.library_epilogue, sizes)} runs the product: {reason}"
 
     def _objection(self, plans: Plans) -> str | None:
@@ -76,7 +80,7 @@ def _fuse(plans: Plans, plan: Plan, sizes: Ranges) -> Iterator[str]:
     for side, (name, operand) in enumerate(zip(op.SIDES, plans.operands)):
         if plan.stored[side]:
             op.operands[side] = in_memory(operand.value, Builder.before(op), sizes, operand.by_columns)
-            yield f"the {name} operand is stored first, since each tile would compute it again"
+            yield f"the {name} operand is stored first, which costs less than loading and computing it tile by tile"
         elif move_scale(op, side, sizes):
             yield f"the scale of the {name} operand moves after the sum"
     if plan.parts > 1:

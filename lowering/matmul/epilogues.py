@@ -1,5 +1,6 @@
 """What follows a product: the pointwise ops that a kernel could take in, and the few that cuBLAS can."""
 
+import math
 from dataclasses import dataclass
 
 from xdsl.ir import Operation, SSAValue
@@ -8,7 +9,7 @@ from ...dialects import prim, scalar
 from ...ir.dtypes import DType
 from ...ir.layout import flatten
 from ...ir.ranges import Ranges
-from ...ir.symbolic import dims
+from ...ir.symbolic import dims, free_symbols
 from ...ir.types import dtype_of, shape_of, type_of
 from .activations import Activation, activation_from
 from .storing import is_stored, seen_through_views
@@ -64,7 +65,11 @@ def library_epilogue(op: prim.MatmulOp, sizes: Ranges) -> LibraryEpilogue:
     found.result = _rounded(found.result, dtype) or found.result
     is_row = found.bias is not None and is_row_vector(found.bias, sizes) and (found.alpha, found.beta) == (1, 1)
     if is_row and (start := _widened(_reshaped(found.result, sizes))):
-        for last in (inner.results[0] for inner in pointwise_after(start, sizes)):
+        ops = pointwise_after(start, sizes)
+        for count, last in enumerate(inner.results[0] for inner in ops):
+            inside = [start, *(inner.results[0] for inner in ops[:count])]
+            if any(use.operation not in ops[: count + 1] for value in inside for use in value.uses):
+                continue  # the product would be needed without its activation too
             name, result = activation_from(start, last), _rounded(last, dtype)
             if result and (name == "relu" or (name and dtype.bits == 16)):  # cuBLASLt's GELU is too rough for f32
                 return LibraryEpilogue(result, bias=found.bias, activation=name)
@@ -90,7 +95,7 @@ def _match_bias(found: LibraryEpilogue, dtype: DType, sizes: Ranges) -> None:
 
 def is_row_vector(bias: SSAValue, sizes: Ranges) -> bool:
     _, index = seen_through_views(bias, sizes)
-    return type_of(bias).rank == 2 and index == (dims(2)[1],)
+    return type_of(bias).rank == 2 and dims(2)[0] not in free_symbols(*index)
 
 
 def _only_user(value: SSAValue) -> Operation | None:
@@ -101,7 +106,7 @@ def _factor(value: SSAValue) -> tuple[SSAValue, float]:
     """A value as another times a constant."""
     op = value.owner
     if isinstance(op, scalar.TableOp) and op.name == "scalar.mul" and (factor := scalar.constant_of(op.operands[1])):
-        return op.operands[0], factor
+        return (op.operands[0], factor) if 0 < abs(DType.f32.convert(factor)) < math.inf else (value, 1)
     return value, 1
 
 

@@ -7,7 +7,7 @@ from xdsl.ir import Operation, SSAValue
 from ...dialects import host, prim, scalar
 from ...ir.builder import Builder
 from ...ir.dtypes import DType
-from ...ir.layout import flatten, unflatten
+from ...ir.layout import compose, flatten, unflatten
 from ...ir.literals import Ref
 from ...ir.op import name_value
 from ...ir.ranges import Ranges
@@ -52,6 +52,8 @@ def _stored_bias(bias: SSAValue | None, dtype: DType, builder: Builder, sizes: R
     if dtype_of(source) is not dtype:
         was_widened = isinstance(source.owner, scalar.CastOp) and dtype_of(source.owner.source) is dtype
         source = source.owner.source if was_widened else builder.value(scalar.cast(source, dtype))  # type: ignore[union-attr]
-    if not is_row_vector(bias, sizes):  # cuBLASLt adds a vector itself; any other bias is copied into the result first
-        source = builder.value(prim.ViewOp.make([source], [tensor_type(shape_of(bias), dtype)], index=list(index)))
-    return in_memory(source, builder, sizes)
+    shape = shape_of(bias)
+    if is_row_vector(bias, sizes):  # cuBLASLt adds a vector itself; any other bias is copied into the result first
+        shape, index = shape[1:], compose(index, (0, *dims(1)))
+    view = prim.ViewOp.make([source], [tensor_type(shape, dtype)], index=list(index))
+    return in_memory(builder.value(view), builder, sizes)

@@ -1,18 +1,18 @@
 """What it takes to get an operand of a product: which tensors are read, how, and how much is computed."""
 
-import copy
 from dataclasses import dataclass
 from functools import cached_property
 
 from xdsl.ir import Operation, SSAValue
 
 from ...dialects import prim, scalar
-from ...ir.layout import dense_strides, offset_of
+from ...ir.layout import offset_of
 from ...ir.ranges import Ranges, linear_terms
-from ...ir.symbolic import Size, dims, free_symbols, is_symbolic, substitute
+from ...ir.symbolic import Size, dims, free_symbols, gathered, is_symbolic, substitute
 from ...ir.types import TensorType, dtype_of, shape_of, tensor_type, type_of
 from ..accesses import cost_of, is_linear_in, is_sweep_or_stored, ops_behind, trace_reads
 from ..heuristics import VECTOR_BYTES
+from .storing import matrix_strides
 
 PACKINGS = (1, 2, 4, 8)
 
@@ -26,7 +26,8 @@ class Read:
 class Operand:
     """The left (`side` 0) or right (1) operand of a product. `depth` is the dimension that is summed over."""
 
-    def __init__(self, op: prim.MatmulOp, side: int, sizes: Ranges) -> None:
+    def __init__(self, op: prim.MatmulOp, side: int, sizes: Ranges, stored_by_columns: bool | None = None) -> None:
+        self._op, self._side, self._stored_by_columns = op, side, stored_by_columns
         self.value: SSAValue = op.operands[side]
         self.shape, self.dtype = shape_of(self.value), dtype_of(self.value)
         self.ranges, self.index = sizes.over(self.shape), dims(len(self.shape))
@@ -35,17 +36,13 @@ class Operand:
 
     def as_stored(self) -> "Operand":
         """The same operand, once a kernel of its own has computed it."""
-        if not self.prologue:
-            return self
-        stored, order = copy.copy(self), list(range(len(self.shape)))
-        order[-2:] = order[-2:][:: -1 if self.by_columns else 1]
-        type_ = tensor_type(self.shape, self.dtype, dense_strides(self.shape, order))
-        stored.main = Read(type_, self.ranges.simplify(offset_of(self.index, type_.strides)))
-        stored.reads, stored.prologue, stored.in_registers, stored.packing = [stored.main], [], False, 1
-        return stored
+        return Operand(self._op, self._side, self.ranges, self.by_columns) if self.prologue else self
 
     @cached_property
     def reads(self) -> list[Read]:
+        if self._stored_by_columns is not None:
+            type_ = tensor_type(self.shape, self.dtype, matrix_strides(self.shape, self._stored_by_columns))
+            return [Read(type_, self.ranges.simplify(offset_of(self.index, type_.strides)))]
         found = trace_reads([(self.value, self.index)], self.ranges, is_sweep_or_stored)
         offsets = [self.ranges.simplify(offset_of(at, type_of(value).strides)) for value, at in found]
         return list(dict.fromkeys(Read(type_of(value), offset) for (value, _), offset in zip(found, offsets)))
@@ -53,7 +50,8 @@ class Operand:
     @cached_property
     def prologue(self) -> list[Operation]:
         """The ops that compute the operand from stored tensors, other than views."""
-        return [op for op in ops_behind(self.value, is_sweep_or_stored) if not isinstance(op, prim.ViewOp)]
+        ops = ops_behind(self.value, is_sweep_or_stored) if self._stored_by_columns is None else []
+        return [op for op in ops if not isinstance(op, prim.ViewOp)]
 
     @property
     def follows_sweep(self) -> bool:
@@ -69,7 +67,7 @@ class Operand:
             op = value.owner
             return is_sweep_or_stored(value) or (isinstance(op, prim.ViewOp | prim.GatherOp) and is_copy(op.source))
 
-        return not is_copy(self.value)
+        return bool(self.prologue) and not is_copy(self.value)
 
     @property
     def instructions(self) -> float:
@@ -117,7 +115,7 @@ class Operand:
         if self.main is None:
             return True
         offset = self.ranges.simplify(substitute(self.main.offset, {self.depth: self.packing * self.depth}))
-        width = VECTOR_BYTES // self.main.type.dtype.itemsize
+        width = VECTOR_BYTES // max(self.main.type.dtype.itemsize, 2)  # eight bytes at a time are still enough
         for variable, size in zip(self.index, self.shape):
             if _moves_by_one(offset, variable) and not is_symbolic(size) and size % width == 0:
                 steps = linear_terms(offset - variable).values()
@@ -129,7 +127,7 @@ class Operand:
 
         def count(read: Read) -> int:
             used = free_symbols(read.offset)
-            is_gathered = any(variable.name[0] == "g" for variable in used)
+            is_gathered = not used.isdisjoint(gathered(1))
             reach = max(
                 self.ranges.hint(substitute(read.offset, {self.depth: depth})) - self.ranges.hint(read.offset), 1
             )

@@ -47,16 +47,15 @@ def in_memory(value: SSAValue, builder: Builder, sizes: Ranges, by_columns: bool
             return within(memory, *found)
     # Storing the source serves its other users too, and repeats nothing that the view broadcasts.
     if not is_stored(source) and sizes.hint(type_of(source).numel) <= sizes.hint(type_of(value).numel):
-        for strides in _layouts(shape_of(source)):
+        for strides in (matrix_strides(shape_of(source), order) for order in (False, True)):
             if (found := window(strides)) and (len(shape) < 2 or found[0][-1 - by_columns] in (0, 1)):
                 return within(_store(source, strides, builder), *found)
-    return _store(value, _layouts(shape)[by_columns], builder)
+    return _store(value, matrix_strides(shape, by_columns), builder)
 
 
-def _layouts(shape: Shape) -> list[Shape]:
-    """By rows, and by columns."""
+def matrix_strides(shape: Shape, by_columns: bool) -> Shape:
     order = list(range(len(shape)))
-    return [dense_strides(shape), dense_strides(shape, order[:-2] + order[-2:][::-1])]
+    return dense_strides(shape, order[:-2] + order[-2:][::-1] if by_columns else order)
 
 
 def _store(value: SSAValue, strides: Shape, builder: Builder) -> SSAValue:

@@ -13,9 +13,9 @@ from ...ir.builder import erase_unused
 from ...ir.op import source_of
 from ...ir.ranges import Ranges
 from ...ir.remarks import remark
-from ...ir.types import dtype_of, type_of
+from ...ir.types import dtype_of
 from .narrow import Prologue
-from .zeros import keeps, past_the_end
+from .zeros import keeps_identity, past_the_sum
 
 
 def _fused(module: ModuleOp) -> Iterator[prim.FusedOp]:
@@ -39,16 +39,15 @@ class AnalyzePrologues(ModulePass):
                 self._sweep(inner, sizes)
 
     def _sweep(self, op: prim.ReduceOp | prim.ScanOp, sizes: Ranges) -> None:
-        pairs = list(zip(op.inputs, op.identity or []))
-        op.keeps_identity = bool(pairs) and all(keeps(value, op.swept, identity, sizes) for value, identity in pairs)
+        op.keeps_identity = keeps_identity(op, sizes)
         if op.keeps_identity:
             message = f"loads of zero give {op.name} its identity, so its input needs no second mask"
             remark(self.name, message, source_of(op))
 
     def _product(self, op: prim.MatmulOp, sizes: Ranges) -> None:
-        rank, zeros, upcasts = type_of(op.result).rank, [], []
+        zeros, upcasts = [], []
         for side, operand in enumerate(op.operands):
-            found = past_the_end(operand, [rank - 1 - side], sizes)
+            found = past_the_sum(op, side, sizes)
             obstacle = Prologue(operand).obstacle(self.disallow_fp32_ops) if dtype_of(operand).bits == 16 else None
             zeros.append(found == 0)  # of either sign, since a sum starts at +0
             upcasts.append(obstacle is not None)

@@ -1,6 +1,7 @@
 """What a prologue gives in the lanes past the end of a sum, if the loads there give zero."""
 
 import math
+import operator
 from dataclasses import dataclass
 
 from xdsl.ir import BlockArgument, Operation, SSAValue
@@ -28,7 +29,27 @@ class _Near:
 _Lane = Number | _Near | None  # None is any value at all, a NaN included
 
 
-def past_the_end(value: SSAValue, summed: list[int], sizes: Ranges) -> Number | None:
+def past_the_sum(op: prim.MatmulOp, side: int, sizes: Ranges) -> Number | None:
+    return _past_the_end(op.operands[side], [type_of(op.result).rank - 1 - side], sizes)
+
+
+def keeps_identity(op: prim.ReduceOp | prim.ScanOp, sizes: Ranges) -> bool:
+    """Bit for bit: a sum of negative zeros would notice a positive one."""
+    found = (repr(_past_the_end(value, op.swept, sizes)) for value in op.inputs)
+    wanted = [bits_of(dtype_of(value).convert(number)) for value, number in zip(op.inputs, op.identity or [])]
+    return bool(wanted) and all(map(operator.eq, found, wanted))
+
+
+def withdraw_stale_findings(kernel: prim.KernelOp, sizes: Ranges) -> None:
+    """A prologue may have been edited since it was analysed."""
+    for op in kernel.block.ops:
+        if isinstance(op, prim.ReduceOp | prim.ScanOp) and op.keeps_identity:
+            op.keeps_identity = keeps_identity(op, sizes)
+        elif isinstance(op, prim.MatmulOp) and op.keeps_zero:
+            op.keeps_zero = [found and past_the_sum(op, side, sizes) == 0 for side, found in enumerate(op.keeps_zero)]
+
+
+def _past_the_end(value: SSAValue, summed: list[int], sizes: Ranges) -> Number | None:
     """The one value that a tensor of a fusion has beyond its `summed` dimensions, or None if that is not known."""
     shape = shape_of(value)
     ranges, index = sizes.over(shape), dims(len(shape))
@@ -75,9 +96,3 @@ def _apply(op: Operation, lanes: list[_Lane]) -> _Lane:
         return None
     estimate = numbers[0] if name == "cast" else _ESTIMATES[name](*numbers) if name in _ESTIMATES else 0
     return _Near(estimate) if 2**-14 < estimate < 2**15 else None  # which even an f16 holds
-
-
-def keeps(value: SSAValue, summed: list[int], identity: Number, sizes: Ranges) -> bool:
-    """Whether a tensor is the `identity` beyond its end, bit for bit."""
-    found = past_the_end(value, summed, sizes)
-    return found is not None and bits_of(found) == bits_of(dtype_of(value).convert(identity))

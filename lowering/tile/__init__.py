@@ -21,6 +21,7 @@ from ...ir.errors import StepwellError
 from ...ir.op import name_value, source_of
 from ...ir.symbolic import compare
 from ...ir.types import tensor_type
+from ..prologues.zeros import withdraw_stale_findings
 from .elements import TiledKernel, build_kernel
 
 
@@ -35,6 +36,7 @@ class Tile(ModulePass):
         for kernel in top_level(op, prim.KernelOp):
             if kernel.strategy is None:
                 raise StepwellError(f"@{kernel.sym_name} has no schedule; run the pass 'schedule'", source_of(kernel))
+            withdraw_stale_findings(kernel, ranges)
             try:
                 with _deep_recursion():
                     tiled = build_kernel(kernel, ranges)

@@ -223,6 +223,7 @@ class _Elements:
 
         ranges = self.indices.ranges
         offset = ranges.simplify(offset_of(index, type_of(tensor).strides))
+        # `prologues.zeros` counts on this: a load whose place moves along a sum is masked at that sum's end.
         bounds = self.indices.relevant(variables_in(offset), guard)
         if not guard:
             self.strategy.prefetch(self.inputs[tensor], offset)

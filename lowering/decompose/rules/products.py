@@ -59,8 +59,9 @@ def _linear(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None) -
 
 @rule("addmm.default", "baddbmm.default", "addmv")
 def _addmm(call: Call, bias: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
-    if alpha == 0 or is_symbolic(alpha) or is_symbolic(beta) or bias.dtype is not left.dtype:
-        raise Unsupported("its factors are zero or vary, or its dtypes differ")
+    factors = (alpha, beta) if beta != 0 else (alpha,)
+    if any(is_symbolic(factor) or not 1e-37 < abs(factor) < 1e38 for factor in factors) or bias.dtype is not left.dtype:
+        raise Unsupported("a factor is zero, extreme or not constant, or its dtypes differ")
     total = matmul(left, _as_matrix(right)) * alpha
     if beta != 0:  # with a zero, eager ignores even a NaN in the bias
         total = total + (_as_matrix(bias) if right.rank == 1 else bias).widen().expand(total.shape) * beta
