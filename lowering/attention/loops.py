@@ -16,6 +16,7 @@ from ...ir.types import scalar_type, type_of
 from ..tile.indices import variables_in
 from ..tile.writer import Values, named
 from .jobs import LOG2_E, AttentionKernel, Job, padded
+from .parts import in_parts, multiply_parts
 from .walk import Run
 
 
@@ -51,14 +52,15 @@ class _Loops(Job):
             self.indices.require(column, width)
         return column
 
-    def _load(self, which: int, index: Index, row: Size, name: str) -> SSAValue:
+    def _load(self, which: int, index: Index, row: Size, name: str) -> Values:
         offset = self.indices.ranges.simplify(offset_of(index, type_of(self.op.operands[which]).strides))
         shape = self.op.tile[which > 0], padded(self.op.widths[which > 1])
 
         def load(place: SSAValue, *mask: SSAValue) -> Values:
             return [self.writer.load(self.buffers[which], self.writer.broadcast(place, shape), *mask, zeroed=True)]
 
-        return named(self.scores.access(offset, self.indices.relevant(variables_in(row, index[3])), load)[0], name)
+        (tile,) = self.scores.access(offset, self.indices.relevant(variables_in(row, index[3])), load)
+        return in_parts(self.writer, named(tile, name))
 
     def _loop(self, run: Run, state: Values, stage: int) -> Values:
         """The number of the next tile is carried, so that no load of keys has to wait for that of its address."""
@@ -73,10 +75,10 @@ class _Loops(Job):
         return writer.add(scf.ForOp(zero, run.count, one, initial, body), stage + 1)[1:]
 
     def _step(self, run: Run, first: SSAValue, peak: SSAValue, total: SSAValue, sums: SSAValue) -> Values:
-        op, writer, (rows, size) = self.op, self.writer, self.op.tile
+        op, writer, size = self.op, self.writer, self.op.tile[1]
         key = self.bind_keys(first, writer.lanes((size, 1), "lanes"), run.may_overhang)
         keys = self._load(1, (self.key_batch, self.key_head, key, self.columns[0]), key, "keys")
-        products = named(writer.dot(self.queries, writer.transpose(keys), self._filled(0.0, rows, size)), "products")
+        products = named(multiply_parts(writer, self.queries, list(map(writer.transpose, keys))), "products")
         scores = self.score(products, first, writer.lanes((1, size), "lanes"), run)
 
         def power(exponent: SSAValue, name: str) -> SSAValue:
@@ -88,7 +90,8 @@ class _Loops(Job):
         weights, fading = power(scores, "weights"), power(peak, "fading")
         total = writer.apply("add", writer.apply("mul", total, fading), self._along_rows("add", weights))
         values = self._load(2, (self.key_batch, self.key_head, key, self.columns[1]), key, "values")
-        return [new_peak, total, writer.dot(writer.cast(weights, op.dtype), values, writer.apply("mul", sums, fading))]
+        rounded = in_parts(writer, writer.cast(weights, op.dtype))
+        return [new_peak, total, multiply_parts(writer, rounded, values, writer.apply("mul", sums, fading))]
 
     def _along_rows(self, name: str, tile: SSAValue) -> SSAValue:
         block = Block(arg_types=[scalar_type(DType.f32)] * 2)

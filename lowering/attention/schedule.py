@@ -19,6 +19,7 @@ from ...ir.types import dtype_of, shape_of, tensor_type, type_of
 from ..cutedsl.hardware import shared_bytes_of
 from ..heuristics import next_power_of_two
 from .jobs import can_group, padded
+from .parts import PARTS
 from .regions import attentions_in, bounded, reads_by_score
 from .split import split_keys
 from .template import can_be_copied, template_keys, why_no_template
@@ -56,7 +57,7 @@ def _schedule(op: AttentionOp, ranges: Ranges, target: host.TargetOp) -> str:
     is_grouped = op.group > 1 and queries <= _FEW_QUERIES and can_group(op, ranges)
     rows = queries * op.group if is_grouped else queries
     op.strategy = "grouped" if is_grouped else "tiles"
-    _choose_tile(op, rows, keys, target)
+    _choose_tile(op, rows, ranges, target)
     op.heads = 1 if is_grouped else _heads_together(op, keys)
     jobs = batches * heads * queries // rows * -(-rows // op.tile[0])
     splits = min(2 * target.processors // jobs, keys // _KEYS_IN_SPLIT, _MOST_SPLITS)
@@ -69,31 +70,37 @@ def _schedule(op: AttentionOp, ranges: Ranges, target: host.TargetOp) -> str:
     return f"attention goes to Triton: {refusal}"
 
 
-def _choose_tile(op: AttentionOp, rows: int, keys: int, target: host.TargetOp) -> None:
+def _choose_tile(op: AttentionOp, rows: int, ranges: Ranges, target: host.TargetOp) -> None:
     key_width, value_width = map(padded, op.widths)
-    widest, is_plain = max(key_width, value_width), not (op.lists or op.window or len(op.body.block.ops) > 2)
-    if op.dtype is DType.f32 or widest > 256:
-        tile = [64 if widest <= 128 else 32, 32]
+    widest, keys = max(key_width, value_width), ranges.hint(op.shape[3])
+    has_edges = not op.lists and (op.window is not None or not ranges.is_multiple(op.shape[3], 128))
+    is_plain = not (op.lists or has_edges or len(op.body.block.ops) > 2)
+    is_f32, stages = op.dtype is DType.f32, 3
+    if is_f32 or widest > 256:
+        tile, stages = [128 if widest <= 128 else 64, max(min(4096 // widest, 64), 16)], 2
     elif widest == 128:  # two small blocks on a processor hide each other's work on scores
         tile = [128, 128] if is_plain else [64, 64]
     else:
         tile = [128, 64]
     tile = [min(size, max(next_power_of_two(extent), 16)) for size, extent in zip(tile, (rows, keys))]
     tile = [min(size, block & -block) for size, block in zip(tile, op.block or tile)]
-    read_bytes, stages = sum(dtype_of(value).itemsize for value in reads_by_score(op)), 3
+    read_bytes = sum(dtype_of(value).itemsize for value in reads_by_score(op))
 
     def shared_bytes() -> int:
-        """Triton loads ahead into shared memory, and also passes scores through it to change their layout."""
+        """Triton loads ahead into shared memory, and passes tiles through it to multiply them or change their layout."""
         each_stage = tile[1] * ((key_width + value_width) * op.dtype.itemsize + tile[0] * read_bytes)
-        scratch = 0 if is_plain and op.dtype is not DType.f32 else tile[0] * tile[1] * 4
-        return tile[0] * key_width * op.dtype.itemsize + stages * each_stage + scratch
+        scratch = 0 if is_plain and not is_f32 else tile[0] * tile[1] * 4
+        operands = tile[0] * key_width * (2 * PARTS if is_f32 else 2) + tile[1] * widest * 2 * PARTS * is_f32
+        # A loop of one turn over an edge is unrolled, and its tiles then lie beside those of the next loop.
+        return max(operands + (stages + has_edges) * each_stage + scratch, tile[0] * value_width * 4)
 
     while shared_bytes() > shared_bytes_of(target.capability) and (stages > 1 or max(tile) > 16):
         if stages > 2 or max(tile) == 16:
             stages -= 1
         else:
             tile[2 * tile[1] >= tile[0] and tile[1] > 16] //= 2
-    op.tile, op.stages, op.warps = tile, stages, 8 if tile[0] * value_width >= 128 * 128 else 4
+    op.tile, op.stages = tile, stages
+    op.warps = 8 if tile[0] * value_width * (1 + is_f32) >= 128 * 128 else 4
 
 
 def _heads_together(op: AttentionOp, keys: int) -> int:
