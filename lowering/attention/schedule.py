@@ -87,7 +87,7 @@ def _choose_tile(op: AttentionOp, rows: int, ranges: Ranges, target: host.Target
     read_bytes = sum(dtype_of(value).itemsize for value in reads_by_score(op))
 
     def shared_bytes() -> int:
-        """Triton loads ahead into shared memory, and passes tiles through it to multiply them or change their layout."""
+        """Triton loads ahead into shared memory, and passes tiles through it to multiply or rearrange them."""
         each_stage = tile[1] * ((key_width + value_width) * op.dtype.itemsize + tile[0] * read_bytes)
         scratch = 0 if is_plain and not is_f32 else tile[0] * tile[1] * 4
         operands = tile[0] * key_width * (2 * PARTS if is_f32 else 2) + tile[1] * widest * 2 * PARTS * is_f32
