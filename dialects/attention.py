@@ -11,13 +11,15 @@ from ..ir.builder import terminator
 from ..ir.dtypes import DType
 from ..ir.literals import Ref, leaves
 from ..ir.op import Op, define, require, setting
-from ..ir.symbolic import Shape, Size, dims, free_symbols, is_size_symbol, is_symbolic
+from ..ir.symbolic import Condition, Shape, Size, compare, dims, free_symbols, is_size_symbol, is_symbolic
 from ..ir.types import TensorType, dtype_of, scalar_type, shape_of, tensor_type, tile_type
 from . import kernel, prim, scalar
 
 LONGEST = 2**28  # each of the four sizes of the scores is less, so that sums of a few positions fit in 32 bits
 WIDEST = 512  # elements in a query, key or value
 TEMPLATE_ROWS = 128
+MISMATCH = "the sizes of attention's operands do not agree"
+NO_BLOCKS = 1 << 30  # the size of the one block by which PyTorch stands for no mask
 BATCH, HEAD, QUERY, KEY = dims(4)
 
 
@@ -95,6 +97,13 @@ class AttentionOp(Op):
     def mask(self) -> SSAValue:
         return terminator(self.body.block).operands[1]
 
+    @property
+    def assumptions(self) -> list[Condition]:
+        """Tracing may give sizes that must be equal a symbol each, so these are checked when it runs."""
+        pairs = _equal_sizes(*map(shape_of, self.operands[:3]))
+        pairs += [pair for each in self.block_lists for pair in zip(*map(shape_of, each))]
+        return [compare("eq", left, right) for left, right in pairs if left != right]
+
     def check(self) -> None:
         require(len(self.operands) >= 3 + 2 * self.lists, "needs queries, keys, values and its lists")
         require(not (problem := problem_with(*self.operands[:3])), problem or "")
@@ -119,7 +128,7 @@ class AttentionOp(Op):
         has_block = self.block is not None and len(self.block) == 2 and min(self.block) > 0
         require(has_block == (self.lists > 0) and not (self.lists and self.window), "has a window, or lists of blocks")
         for counts, numbers in self.block_lists:
-            agree = len(shape_of(numbers)) == 4 and shape_of(counts) == shape_of(numbers)[:3]
+            agree = [len(shape_of(counts)), len(shape_of(numbers))] == [3, 4] and False not in self.assumptions
             require(agree and dtype_of(counts).is_int and dtype_of(numbers).is_int, "a list is counts and numbers")
         if self.window is not None:
             are_sizes = all(type(end) is int or is_symbolic(end) for end in self.window)
@@ -135,12 +144,16 @@ def problem_with(queries: Any, keys: Any, values: Any) -> str | None:
         return "queries, keys and values must all be f16, bf16 or f32"
     if any(len(shape) != 4 or 0 in shape for shape in shapes):
         return "queries, keys and values must have four dimensions, and not be empty"
-    (batch, heads, _, width), (key_batch, key_heads, _, key_width) = shapes[:2]
     if any(is_symbolic(shape[3]) or shape[3] > WIDEST for shape in shapes):
         return f"a head must have a fixed size, of at most {WIDEST}"
+    heads, key_heads = shapes[0][1], shapes[1][1]
     is_grouped = not is_symbolic(heads) and not is_symbolic(key_heads) and heads % key_heads == 0
-    agree = key_batch in (1, batch) and (heads == key_heads or is_grouped) and width == key_width
-    return None if agree and shapes[1][:3] == shapes[2][:3] else "the shapes of queries, keys and values do not agree"
+    agree = all(compare("eq", *pair) is not False for pair in _equal_sizes(*shapes))
+    return None if agree and (heads == key_heads or is_grouped) else "the shapes of queries, keys and values differ"
+
+
+def _equal_sizes(queries: Shape, keys: Shape, values: Shape) -> list[tuple[Size, Size]]:
+    return [*zip(keys[:3], values[:3]), (queries[3], keys[3]), *[(queries[0], keys[0])] * (keys[0] != 1)]
 
 
 def can_modify_scores(op: Operation) -> bool:

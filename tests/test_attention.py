@@ -73,11 +73,21 @@ def test_a_table_at_a_second_length():
     agree(attend, *inputs(140), also=[inputs(257), inputs(3)], dynamic_shapes=[{2: Dim("n", max=LENGTH)}] * 3)
 
 
+def test_a_mask_that_torch_compile_passes_in():
+    def attend(q, k, v, mask):
+        return flex_attention(q, k, v, lambda s, b, h, m, n: s + SLOPES[1], mask)
+
+    compiled = torch.compile(attend, backend="stepwell", options={"strict": True}, dynamic=True)
+    for length, block in ((130, 128), (140, 64)):
+        given = *(each.to(DEVICE) for each in inputs(length)), mask_for(causal, length, BLOCK_SIZE=block)
+        torch.testing.assert_close(compiled(*given), attend(*given), atol=2e-2, rtol=2e-2)
+
+
 def test_slices_of_one_tensor_and_a_capture_that_the_graph_uses():
     def attend(packed, bias):
         q, k, v = packed.transpose(1, 2).chunk(3, -1)
         bias = bias * 2
-        return flex_attention(q, k, v, lambda s, b, h, m, n: s + bias[h][n]), bias + 1
+        return flex_attention(q, k, v, lambda s, b, h, m, n: s + bias[h][n] * bias[0, m]), bias + 1
 
     agree(attend, torch.randn(2, 150, 2, 192).bfloat16(), torch.randn(2, 150).bfloat16())
 

@@ -8,7 +8,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from ...dialects import host
-from ...dialects.attention import LONGEST, TEMPLATE_ROWS, AttentionOp
+from ...dialects.attention import LONGEST, MISMATCH, TEMPLATE_ROWS, AttentionOp
 from ...dialects.program import kernels_of, main_of, ranges_of, target_of
 from ...ir.builder import Builder, erase
 from ...ir.dtypes import DType
@@ -73,6 +73,8 @@ def _launch(op: AttentionOp, built: AttentionKernel, name: str, ranges: Ranges) 
         if not ranges.proves_le(size, LONGEST - 1):
             message = f"attention takes fewer than {LONGEST} batches, heads, queries and keys"
             builder.add(host.GuardOp.make(condition=compare("lt", size, LONGEST), message=message))
+    for condition in op.assumptions:
+        builder.add(host.GuardOp.make(condition=condition, message=MISMATCH))
     for result in built.outputs:
         outputs.append(name_value(builder.value(host.AllocOp.make([], [result.type])), result.name_hint))
         result.replace_all_uses_with(outputs[-1])

@@ -7,7 +7,7 @@ from xdsl.ir import Block, SSAValue
 
 from ...dialects import host, prim, scalar
 from ...dialects.aten import AtenCallOp
-from ...dialects.attention import AttentionOp, can_modify_scores, problem_with
+from ...dialects.attention import NO_BLOCKS, AttentionOp, can_modify_scores, problem_with
 from ...ir.builder import Builder, erase_unused, terminator
 from ...ir.dtypes import DType
 from ...ir.op import name_value, source_of
@@ -18,7 +18,6 @@ from .aliases import suits_kernels
 from .scope import Entry, Scope, in_memory
 from .tensors import Graph, Tensor, Unsupported
 
-_NO_BLOCKS = 1 << 30  # the size of the one block that stands for no mask
 _SMALLEST_TILE = 16
 
 
@@ -80,7 +79,7 @@ def _is_tensor(value: Any) -> bool:
 def _block_lists(block_mask: Sequence[Any]) -> tuple[list[SSAValue], dict[str, Any]]:
     """The lists of partial and of full blocks. Releases of PyTorch differ in what lies between those and the sizes."""
     lists, block = list(filter(_is_tensor, block_mask[2:6])), list(block_mask[-3:-1])
-    if block == [_NO_BLOCKS] * 2:
+    if block == [NO_BLOCKS] * 2:
         return [], {}
     if not all(isinstance(size, int) and size % _SMALLEST_TILE == 0 for size in block):
         raise Unsupported(f"the blocks of its mask are no multiples of {_SMALLEST_TILE}")

@@ -22,7 +22,7 @@ from ...ir.symbolic import compare
 from ...ir.types import NumberType, sizes_in, tensor_type, type_of
 from .arguments import GETITEM, callee_name, element_type, literal
 from .assumptions import assumed_by
-from .attention import differentiated_by, with_eager_types
+from .attention import differentiated_by, fixed_block_size, with_eager_types
 from .custom_ops import LOWERINGS, trace_lowering
 from .locations import location_of
 from .sizes import Sizes, expression_of, is_size
@@ -169,7 +169,11 @@ class GraphImporter:
             settings = [kwargs["asm_str"], kwargs["constraints"], [kwargs["dtype"].torch_name], kwargs.get("pack", 1)]
             return self._emit(node, ASM_CALLEE, [args, *settings], {}, example)
         if callee == "higher_order.flex_attention":
-            args[3], args[4] = with_eager_types(args[3], has_score=True), (*args[4][:-1], with_eager_types(args[4][-1]))
+            block = fixed_block_size(node)
+            for size, fixed in zip(args[4][-3:-1], block):
+                self.guard(compare("eq", size, fixed), "attention was compiled for a mask with blocks of another size")
+            args[3] = with_eager_types(args[3], has_score=True)
+            args[4] = (*args[4][:-3], *block, with_eager_types(args[4][-1]))
         if callee == "higher_order.flex_attention_backward":
             kwargs = {**kwargs, "differentiated": differentiated_by(args[8])}
         if callee == "higher_order.flat_apply":

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from ... import torch_api
 from ...ir.errors import StepwellError
+from .attention import without_transposed_blocks
 from .mistyped import right_types
 from .program import Inputs
 from .quiet import quietly
@@ -58,6 +59,7 @@ def export_faithfully(module: torch.nn.Module, inputs: Inputs, dynamic_shapes: A
         quietly() as caught,
         torch.no_grad(),
         right_types(),
+        without_transposed_blocks(),
         _Recording(),
         register_module_buffer_registration_hook(note_rebinding),
     ):

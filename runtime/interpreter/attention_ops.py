@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...dialects.attention import TEMPLATE_ROWS, AttendOp, AttentionOp
+from ...dialects.attention import MISMATCH, TEMPLATE_ROWS, AttendOp, AttentionOp
 from ...ir.errors import StepwellError
 from . import indexing
 from .frame import Frame, runs
@@ -20,6 +20,8 @@ _LOG2_E = math.log2(math.e)
 def _attention(
     frame: Frame, op: AttentionOp, queries: Tensor, keys: Tensor, values: Tensor, *rest: Tensor
 ) -> list[Tensor]:
+    if not all(map(frame.evaluate, op.assumptions)):
+        raise StepwellError(MISMATCH)
     keys, values = (each.repeat_interleave(op.group, 1) for each in (keys, values))
     scores, is_seen = frame.run_isolated(op.body.block, [queries.float() @ keys.float().mT, *rest[2 * op.lists :]])
     key = torch.arange(keys.shape[2], device=keys.device)
