@@ -115,6 +115,14 @@ def test_huge_scores_and_nans():
     agree(lambda q, k, v: flex_attention(q, k, v, lambda s, b, h, m, n: s + bias[m, n]), *inputs(140))
 
 
+def test_scores_that_outgrow_the_peak_of_earlier_tiles():
+    bias = torch.zeros(400, 400, device=DEVICE)
+    bias[5, 135], bias[20, 260], bias[40, 390], bias[60, 133], bias[80, 270] = 12, 16, 500, torch.nan, torch.inf
+    bias[100] = torch.arange(400) / 4
+    given = inputs(400, heads=1, dtype=torch.float16)
+    agree(lambda q, k, v: flex_attention(q, k, v, lambda s, b, h, m, n: s + bias[m, n]), *given)
+
+
 def test_positions_have_64_bits_as_in_eager():
     agree(lambda q, k, v: flex_attention(q, k, v, lambda s, b, h, m, n: s + m * n * 1000003 % 7), *inputs(140))
 
