@@ -9,7 +9,9 @@ from xdsl.passes import ModulePass
 
 from .ir.errors import StepwellError
 from .ir.passes import Pipeline, pipeline_text, resolve_pipeline
+from .lowering.attention import ScheduleAttention, SimplifyAttention
 from .lowering.fuse import Fuse
+from .lowering.matmul import ChooseMatmul
 from .lowering.pipeline import PASSES, complete, default_pipeline
 from .lowering.roundings import PinRoundings
 from .lowering.scatter import ChooseScatter, LowerScatter, PartitionScatter
@@ -65,7 +67,7 @@ class Options:
         passes, pin = complete(resolve_pipeline(self.pipeline, PASSES)), PinRoundings(everywhere=True)
         if choice != ChooseScatter():
             passes = insert_before(passes, ChooseScatter | PartitionScatter | LowerScatter, choice)
-        return insert_before(passes, Fuse, pin) if self.numerics == "eager" else passes
+        return insert_before(passes, SimplifyAttention | ScheduleAttention | ChooseMatmul | Fuse, pin) if self.numerics == "eager" else passes
 
 
 def insert_before(passes: list[ModulePass], kind: type[ModulePass] | UnionType, new: ModulePass) -> list[ModulePass]:

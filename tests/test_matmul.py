@@ -11,8 +11,8 @@ from torch.export import Dim
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 
 
-def choosing(options, numerics="fused"):
-    return default_pipeline(numerics).replace("choose-matmul", f"choose-matmul{{{options}}}")
+def choosing(options):
+    return default_pipeline().replace("choose-matmul", f"choose-matmul{{{options}}}")
 
 
 FUSED, LIBRARY = choosing("strategy=fused"), choosing("strategy=library")
@@ -283,7 +283,7 @@ def test_a_scale_moves_after_the_sum_where_numerics_allow(numerics):
         return F.linear(x, weight.to(x.dtype) * scale[:, None])
 
     inputs = randn(9, 64), integers(24, 64), randn(24) / 128
-    compiled = check(linear, *inputs, pipeline=choosing("strategy=fused", numerics), kernels=1)
+    compiled = check(linear, *inputs, pipeline=FUSED, numerics=numerics, kernels=1)
     assert ("moves after the sum" in remarks(compiled)) == (numerics == "fused")
 
 
