@@ -12,7 +12,7 @@ from pathlib import Path
 
 import side_by_side
 
-ROWS = (1, 4, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
+ROWS = (1, 4, 16, 64, 256, 512, 1024, 2048, 8192)
 WEIGHTS = {"int8": "matmul_int8_decode", "int4": "matmul_int4_decode"}
 WEIGHTS["fp8"] = WEIGHTS["int8"]
 # Other dtypes, at two sizes.

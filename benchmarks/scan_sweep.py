@@ -33,7 +33,6 @@ def prepare(arguments, power):
         runners["torch.compile"] = side_by_side.compiled_peer(cumsum, {}, x)
     except Exception as error:
         point["problems"]["torch.compile"] = first_line(error)
-    torch.cuda.empty_cache()
 
     def measure():
         expected = cumsum(x)

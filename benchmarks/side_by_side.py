@@ -31,6 +31,7 @@ def _run_job(prepare, job):
     try:
         with torch.no_grad():
             measure = prepare(job)
+        torch.cuda.empty_cache()
     finally:
         with suppress(BrokenBarrierError):
             _barrier.wait(_LONGEST_WAIT)
