@@ -167,9 +167,10 @@ class AttendOp(Op):
     The operands are the batch and head of the queries, those of the keys, the first query, the turns, a counter that
     starts at zero, and what `tensors` refers to: [buffer, shape, strides] of the queries, keys, values and output.
 
-    The first region takes a turn, and yields the first key of its tile and whether that is cut. The second takes the
-    products of a whole tile, and an even key and the steps from there to each column; it yields the scores. The third,
-    if any tile is cut, does the same for those.
+    The first region takes a turn, and yields the first key of its tile and whether that is cut. The second takes an
+    even key and the steps from there to each column, and yields what is best read while the products are under way.
+    The third takes the products of a whole tile, the key, the steps and what was read, and yields the scores. The
+    fourth, if any tile is cut, does the same for those.
 
     A weight is `2^(factor * (score - peak))`. The results are the peak of each row, which leaves no weight above
     `2^slack`, and the total of its weights. A row without any gives `empty`.
@@ -198,13 +199,15 @@ class AttendOp(Op):
         require(are_arguments and len(self.tensors) == 4, "has four tensors, made of the kernel's arguments")
         require(all(len(list(leaves(entry))) == 9 for entry in self.tensors), "a tensor has four dimensions")
         require(self.result_types == (tile_type([TEMPLATE_ROWS, 1], DType.f32),) * 2, "gives two f32 for each row")
-        products = tile_type([TEMPLATE_ROWS, self.keys], DType.f32)
-        scoring = (products, number, tile_type([1, self.keys], DType.i32)), (products,)
-        signatures = [((number,), (number, scalar_type(DType.i1))), scoring, scoring][: max(len(self.regions), 2)]
         blocks = [region.block for region in self.regions]
-        require(all(isinstance(block.last_op, scalar.YieldOp) for block in blocks), "each region must yield")
+        has_regions = len(blocks) in (3, 4) and all(isinstance(block.last_op, scalar.YieldOp) for block in blocks)
+        require(has_regions, "needs three or four regions that yield")
         found = [(tuple(block.arg_types), terminator(block).operand_types) for block in blocks]
-        require(found == signatures, "needs a region that finds tiles, and one or two that give scores")
+        products, read = tile_type([TEMPLATE_ROWS, self.keys], DType.f32), found[1][1]
+        columns = number, tile_type([1, self.keys], DType.i32)
+        scoring = [((products, *columns, *read), (products,))] * (len(blocks) - 2)
+        expected = [((number,), (number, scalar_type(DType.i1))), (columns, read), *scoring]
+        require(found == expected, "its regions must find tiles, read, and give scores")
         require(self.processors > 0 and self.factor > 0 and self.slack >= 0, "has a setting that must be positive")
 
 

@@ -116,7 +116,7 @@ def test_huge_scores_and_nans():
 
 
 def test_scores_that_outgrow_the_peak_of_earlier_tiles():
-    bias = torch.zeros(400, 400, device=DEVICE)
+    bias = torch.zeros(400, 400, dtype=torch.float16, device=DEVICE)
     bias[5, 135], bias[20, 260], bias[40, 390], bias[60, 133], bias[80, 270] = 12, 16, 500, torch.nan, torch.inf
     bias[100] = torch.arange(400) / 4
     given = inputs(400, heads=1, dtype=torch.float16)

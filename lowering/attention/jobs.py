@@ -119,11 +119,18 @@ class Job:
             indices.require(key, keys)
         return key
 
-    def score(self, products: SSAValue, origin: SSAValue, steps: SSAValue, run: Run) -> SSAValue:
-        """The scores of the keys `origin + steps`, with -inf for those that a query does not see."""
+    def index_of(self, key: Size) -> Index:
+        return self.indices.ranges.simplify_all((self.batch, self.head, self.query, key))
+
+    def score(self, given: dict[SSAValue, SSAValue], origin: SSAValue, steps: SSAValue, run: Run) -> SSAValue:
+        """The scores of the keys `origin + steps`, with -inf for those that a query does not see.
+
+        `given` holds the tiles of the products, and of any other value of the region that is at hand.
+        """
         op, writer, indices = self.op, self.writer, self.indices
         key = self.bind_keys(origin, steps, run.may_overhang)
-        index, self.scores.products = (self.batch, self.head, self.query, key), products
+        index = self.index_of(key)
+        self.scores.given = {(value, index): tile for value, tile in given.items()}
         scores, conditions = self.scores.at(op.scores, index, ()), []
         if run.is_cut:
             first, end = (substitute(each, {QUERY: self.query}) for each in op.window or (0, op.shape[3]))

@@ -79,7 +79,7 @@ class _Loops(Job):
         key = self.bind_keys(first, writer.lanes((size, 1), "lanes"), run.may_overhang)
         keys = self._load(1, (self.key_batch, self.key_head, key, self.columns[0]), key, "keys")
         products = named(multiply_parts(writer, self.queries, list(map(writer.transpose, keys))), "products")
-        scores = self.score(products, first, writer.lanes((1, size), "lanes"), run)
+        scores = self.score({op.body.block.args[0]: products}, first, writer.lanes((1, size), "lanes"), run)
 
         def power(exponent: SSAValue, name: str) -> SSAValue:
             difference = writer.apply("mul", writer.apply("sub", exponent, origin), op.factor * LOG2_E)

@@ -8,8 +8,10 @@ from xdsl.ir import Operation, SSAValue
 from ...dialects import prim, scalar
 from ...dialects.attention import KEY, LONGEST, QUERY, AttentionOp
 from ...dialects.program import compiled_blocks
-from ...ir.ranges import Ranges
+from ...ir.layout import offset_of
+from ...ir.ranges import Ranges, linear_terms
 from ...ir.symbolic import Size, free_symbols
+from ...ir.types import shape_of, type_of
 
 
 def attentions_in(module: ModuleOp) -> list[AttentionOp]:
@@ -52,3 +54,17 @@ def reads_by_score(op: AttentionOp) -> list[SSAValue]:
         if isinstance(inner, prim.IndexedOp) and inner.source in block.args and own >= {QUERY, KEY}:
             found.append(inner.result)
     return found
+
+
+def streamed_by(op: AttentionOp, needs_mask: bool) -> list[prim.ViewOp]:
+    """The matrices with an element for each score that every tile reads, along their rows."""
+    needed = {op.scores, *[op.mask] * needs_mask}
+    for inner in reversed(op.body.block.ops):
+        needed.update(inner.operands if needed.intersection(inner.results) else ())
+    views = [value.owner for value in reads_by_score(op) if value in needed and shape_of(value) == op.shape]
+    steps = {
+        view: linear_terms(offset_of(tuple(view.index), type_of(view.source).strides))
+        for view in views
+        if isinstance(view, prim.ViewOp)
+    }
+    return [view for view, own in steps.items() if own.get(KEY) == 1 and own.get(QUERY) not in (None, -1, 1)]

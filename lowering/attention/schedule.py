@@ -26,6 +26,7 @@ from .template import can_be_copied, template_keys, why_no_template
 
 _FEW_QUERIES = 64  # up to which half of the template's warps would have none
 _CACHED_BYTES = 24 * 2**20  # of keys and values, that the heads which run together may have
+_SPARSE_BYTES, _MOST_SPARSE_HEADS = 128 * 2**20, 32
 _KEYS_IN_SPLIT, _MOST_SPLITS = 256, 64
 
 
@@ -76,15 +77,15 @@ def _choose_tile(op: AttentionOp, rows: int, ranges: Ranges, target: host.Target
     has_edges = not op.lists and (op.window is not None or not ranges.is_multiple(op.shape[3], 128))
     is_plain = not (op.lists or has_edges or len(op.body.block.ops) > 2)
     is_f32, stages = op.dtype is DType.f32, 3
+    read_bytes = sum(dtype_of(value).itemsize for value in reads_by_score(op))
     if is_f32 or widest > 256:
-        tile, stages = [128 if widest <= 128 else 64, max(min(4096 // widest, 64), 16)], 2
-    elif widest == 128:  # two small blocks on a processor hide each other's work on scores
+        tile, stages = [128, 64] if widest <= 128 else [64, 16], 1 if widest == 128 else 2
+    elif widest == 128 and not read_bytes:  # two small blocks on a processor hide each other's work on scores
         tile = [128, 128] if is_plain else [64, 64]
     else:
         tile = [128, 64]
     tile = [min(size, max(next_power_of_two(extent), 16)) for size, extent in zip(tile, (rows, keys))]
     tile = [min(size, block & -block) for size, block in zip(tile, op.block or tile)]
-    read_bytes = sum(dtype_of(value).itemsize for value in reads_by_score(op))
 
     def shared_bytes() -> int:
         """Triton loads ahead into shared memory, and passes tiles through it to multiply or rearrange them."""
@@ -92,7 +93,8 @@ def _choose_tile(op: AttentionOp, rows: int, ranges: Ranges, target: host.Target
         scratch = 0 if is_plain and not is_f32 else tile[0] * tile[1] * 4
         operands = tile[0] * key_width * (2 * PARTS if is_f32 else 2) + tile[1] * widest * 2 * PARTS * is_f32
         # A loop of one turn over an edge is unrolled, and its tiles then lie beside those of the next loop.
-        return max(operands + (stages + has_edges) * each_stage + scratch, tile[0] * value_width * 4)
+        copies = stages - 1 if is_f32 else stages + has_edges
+        return max(operands + copies * each_stage + scratch, tile[0] * value_width * 4)
 
     while shared_bytes() > shared_bytes_of(target.capability) and (stages > 1 or max(tile) > 16):
         if stages > 2 or max(tile) == 16:
@@ -109,7 +111,10 @@ def _heads_together(op: AttentionOp, keys: int) -> int:
     if not (op.lists or op.window) or is_symbolic(heads):
         return 1
     total = heads if is_symbolic(batches) else multiply(batches, heads)
-    most = max(_CACHED_BYTES // (keys * sum(op.widths) * op.dtype.itemsize), 1) * op.group
+    head_bytes = keys * sum(op.widths) * op.dtype.itemsize
+    most = max(_CACHED_BYTES // head_bytes, 1) * op.group
+    if op.lists:  # which may be sparse, so that it takes more heads to keep all processors busy to the end
+        most = max(most, min(_SPARSE_BYTES // head_bytes, _MOST_SPARSE_HEADS))
     return next(count for count in range(min(most, total), 0, -1) if total % count == 0)
 
 

@@ -8,8 +8,9 @@ from xdsl.ir import SSAValue
 from ...dialects import kernel, prim, scalar
 from ...dialects.attention import AttentionOp
 from ...ir.dtypes import DType
+from ...ir.errors import StepwellError
 from ...ir.layout import compose, offset_of
-from ...ir.op import name_value
+from ...ir.op import name_value, source_of
 from ...ir.ranges import Ranges, linear_terms
 from ...ir.symbolic import Index, Size, plain, substitute
 from ...ir.types import common_shape, dtype_of, scalar_type, shape_of, tile_type, type_of
@@ -66,7 +67,7 @@ class Scores(_Elements):
     ) -> None:
         self.attention, self.writer, self.indices, self.keyed = op, indices.writer, indices, indices
         self.inputs, self.fault_flag, self.fault = dict(buffers), fault_flag, None  # type: ignore[assignment]
-        self.products: SSAValue | None = None
+        self.given: dict[tuple[SSAValue, Index], SSAValue] = {}  # the products, and what was read ahead
         self._bad_indices, self._known = {}, {}
 
     def raise_flags(self) -> None:
@@ -78,9 +79,10 @@ class Scores(_Elements):
         def at_index(expression: Size) -> Size:
             return self.indices.ranges.simplify(compose((expression,), index)[0])
 
+        if (given := self.given.get((value, self.indices.ranges.simplify_all(index)))) is not None:
+            return [given]
         if value is self.attention.body.block.args[0]:
-            assert self.products is not None
-            return [self.products]
+            raise StepwellError("a score can only come from the product at its own position", source_of(self.attention))
         if (margin := margin_of(value)) is not None:
             return [self.keyed.at_least_zero(at_index(margin))]
         source = operands_of(value)[0].owner if name_of(value) == "cast" else None

@@ -3,25 +3,29 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from xdsl.ir import Attribute, Block, SSAValue
 
-from ...dialects import host, scalar
-from ...dialects.attention import TEMPLATE_ROWS, AttendOp, AttentionOp
+from ...dialects import host, kernel, prim, scalar
+from ...dialects.attention import KEY, TEMPLATE_ROWS, AttendOp, AttentionOp
 from ...ir.dtypes import DType
+from ...ir.layout import compose, offset_of
 from ...ir.literals import Ref
 from ...ir.op import name_value
 from ...ir.ranges import Ranges
 from ...ir.symbolic import Size, is_symbolic
-from ...ir.types import TensorType, scalar_type, tile_type, type_of
+from ...ir.types import TensorType, dtype_of, scalar_type, tile_type, type_of
 from ..tile.writer import Values, named
 from .jobs import LOG2_E, AttentionKernel, Job
+from .regions import streamed_by
 from .walk import Run
 
 _HOPPER = 90
 _WIDEST = 256
 _ALIGNED = 8  # elements in the 16 bytes to which the copy engine needs rows aligned
+_LINE_BYTES = 128
 _SLACK = 15.0  # weights up to 2^15 fit in f16
 
 
@@ -66,10 +70,9 @@ class _Template(Job):
         is_always_cut = all(run.is_cut for run in self.runs)
         kinds = [cut] if is_always_cut else kinds + [cut] * (cut.is_cut or cut.may_overhang)
 
+        self.streamed = streamed_by(op, is_always_cut)
         hooks = [self._region({"turn": number}, lambda turn: self._key_tile(turn, len(kinds) > 1))]
-        arguments = {"products": tile_type(op.tile, DType.f32), "key": number}
-        arguments["steps"] = tile_type([1, op.tile[1]], DType.i32)
-        hooks += [self._region(arguments, lambda *given, run=run: [self.score(*given, run)]) for run in kinds]  # type: ignore[misc]
+        hooks += self._scoring_regions(kinds)
 
         place = self.batch, self.head, self.key_batch, self.key_head, self.first_row
         operands = [*map(self.number, place), named(turns, "turns"), self.counter]
@@ -86,6 +89,41 @@ class _Template(Job):
         attend = AttendOp.make(operands, [tile_type([TEMPLATE_ROWS, 1], DType.f32)] * 2, hooks, **settings)
         self.store_statistics(*map(name_value, writer.add(attend, last), ("peak", "total")))
         return self.finish([0, last], strategy="template", warps=1, backend="cutedsl", vector_axis=1)
+
+    def _scoring_regions(self, kinds: list[Run]) -> list[Block]:
+        """Registers are left for one matrix to be read early, if a pair of its elements fits in one."""
+        op, columns = self.op, {"key": scalar_type(DType.i32), "steps": tile_type([1, self.op.tile[1]], DType.i32)}
+        early = [view.result for view in self.streamed if dtype_of(view.result).bits <= 16 and self._has_pairs(view)][
+            :1
+        ]
+
+        def read(origin: SSAValue, steps: SSAValue) -> Values:
+            index = self.index_of(self.bind_keys(origin, steps, kinds[-1].may_overhang))
+            return [self.writer.broadcast(self.scores.at(value, index, ()), op.tile) for value in early]
+
+        def score(run: Run, products: SSAValue, origin: SSAValue, steps: SSAValue, *tiles: SSAValue) -> Values:
+            return [self.score(dict(zip([op.body.block.args[0], *early], [products, *tiles])), origin, steps, run)]
+
+        arguments = {"products": tile_type(op.tile, DType.f32), **columns}
+        if early:
+            arguments["early"] = tile_type(op.tile, dtype_of(early[0]))
+        return [self._region(columns, read), *(self._region(arguments, partial(score, run)) for run in kinds)]
+
+    def _has_pairs(self, view: prim.ViewOp) -> bool:
+        ranges, offset = (
+            self.indices.ranges.over(self.op.shape),
+            offset_of(tuple(view.index), type_of(view.source).strides),
+        )
+        return ranges.is_multiple(offset - KEY, 2) and ranges.is_multiple(self.op.shape[3], 2)
+
+    def _prefetch(self, first: SSAValue) -> None:
+        """Tiles are looked up a turn or two early, which is time enough to bring their matrices into the cache."""
+        writer, key = self.writer, self.indices.bind("first_key", first, self.op.shape[3] + 2 * self.op.tile[1])
+        for view in self.streamed:
+            offset = offset_of(compose(tuple(view.index), self.index_of(key)), type_of(view.source).strides)
+            start = writer.cast(self.indices.value(self.indices.ranges.simplify(offset)), DType.i64)
+            for step in range(0, self.op.tile[1], _LINE_BYTES // dtype_of(view.result).itemsize):
+                writer.add(kernel.PrefetchOp.make([self.scores.inputs[view.source], writer.apply("add", start, step)]))  # type: ignore[index]
 
     def _region(self, arguments: dict[str, Attribute], build: Callable[..., Values]) -> Block:
         """Each is a stage of its own."""
@@ -111,6 +149,7 @@ class _Template(Job):
                 writer.apply("sub", turn, self.runs[0].count),
             )
             found = [writer.apply("select", is_earlier, *pair) for pair in zip(found, find(run, later))]
+        self._prefetch(found[0])
         return list(map(named, found, ("first_key", "is_cut")))
 
     def _describe(self, tensor: SSAValue, buffer: SSAValue, operands: Values) -> list[Any]:

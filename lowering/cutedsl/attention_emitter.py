@@ -70,9 +70,15 @@ class _JobPrinter(HookPrinter):
             return super()._scalar_select(op)
         self.define(op.result, fill("sw.where_all(a, b, c)", self.of(op.condition), *self.operands(op.operands[1:])))
 
+    def _scalar_yield(self, op: scalar.YieldOp) -> None:
+        self.line(f"return [{', '.join(ast.unparse(self.of(value)) for value in op.operands)}]")
+
+    def _kernel_prefetch(self, op: kernel.PrefetchOp) -> None:
+        self.line(ast.unparse(self._access("prefetch", op, [])))
+
     def _kernel_attend(self, op: AttendOp) -> None:
         hooks = []
-        for region, hint in zip(op.regions, ("key_tile", "score_whole", "score_cut")):
+        for region, hint in zip(op.regions, ("key_tile", "read", "score_whole", "score_cut")):
             hooks.append(self.fresh(hint))
             self.lines.append("")
             with self.indented(f"def {hooks[-1]}({', '.join(map(self.declare, region.block.args))}):"):

@@ -67,10 +67,11 @@ def run_attend(
     scores, seen = [torch.empty(TEMPLATE_ROWS, 0)], [values.new_empty(0, values.shape[3])]
     for turn in range(turns):
         first, is_cut = yield from bodies[0](registers, [torch.tensor(turn, dtype=torch.int32)])
-        if first < 0 or first % op.keys or (is_cut and len(bodies) < 3):
+        if first < 0 or first % op.keys or (is_cut and len(bodies) < 4):
             raise StepwellError(f"attention cannot take the tile from key {int(first)} on")
         products = own.float() @ _rows(keys[key_batch, key_head], int(first), op.keys).float().T
-        scores += yield from bodies[2 if is_cut else 1](registers, [products, first, steps])
+        read = yield from bodies[1](registers, [first, steps])
+        scores += yield from bodies[3 if is_cut else 2](registers, [products, first, steps, *read])
         seen.append(_rows(values[key_batch, key_head], int(first), op.keys))
     result, peak, total = _weighted_mean(torch.cat(scores, 1), torch.cat(seen), op.factor, op.empty)
     target = output[batch, head, first_row : first_row + TEMPLATE_ROWS]

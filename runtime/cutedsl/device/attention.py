@@ -8,6 +8,7 @@ in turns, so that one's softmax runs under the other's products: of its next key
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import cutlass
@@ -38,9 +39,11 @@ class Attend(NamedTuple):
     key_head: Tile
     first_row: Tile
     turns: Tile
-    key_tile: Callable[[Tile], tuple[Tile, Tile]]  # a turn's first key, and whether its tile is cut
-    whole: Callable[[Tile, Tile, Tile], Tile]  # takes products, a key and the steps from there, and gives scores
-    cut: Callable[[Tile, Tile, Tile], Tile] | None = None
+    # The regions of `kernel.attend`.
+    key_tile: Callable[..., list[Tile]]
+    read: Callable[..., list[Tile]]
+    whole: Callable[..., list[Tile]]
+    cut: Callable[..., list[Tile]] | None = None
 
 
 class Matrix(NamedTuple):
@@ -160,16 +163,17 @@ def _run(job: Job, jobs: Tile, sources: list[Any], output: Any, counter: Any) ->
 
 def _fetch(job: Job, jobs: Tile, sources: list[Any], rings: list[Ring], counter: Any) -> None:
     zero = full(0, Int32)
+    rows = Tile([(lane_id() + first).lanes[0] for first in range(0, _ROWS, 32)], Int32, (1, _ROWS // 32))
 
     def fetch_job(number: Tile, done: Tile, first_turn: Tile) -> list[Tile]:
-        work = next(job.start(number, broadcast(zero, (1, 2))))
+        work = next(job.start(number, rows))
 
         def copy(which: int, turn: Tile, first: Tile, *note: Tile) -> None:
             place = (work.key_batch, work.key_head) if which else (work.batch, work.head)
             place = [zero if is_shared else at for at, is_shared in zip(place, job.shared_by[which])]
             rings[which].claim(turn, *note)
-            rows = job.keys if which else _ROWS
-            hopper.copy_matrix(sources[which], job.dtype, [*place, first], rows, rings[which], turn)
+            height = job.keys if which else _ROWS
+            hopper.copy_matrix(sources[which], job.dtype, [*place, first], height, rings[which], turn)
 
         def copy_keys(turn: Tile, earlier: Tile) -> list[Tile]:
             first, is_cut = work.key_tile(turn)
@@ -247,18 +251,21 @@ class _Warpgroup:
         def step(turn: Tile, *carried: Tile) -> list[Tile]:
             (note,), rows = self.keys.wait(turn, words=1), Rows(*carried)
             self._take_turn()
-            products, sums = multiply(turn), add_values(turn - 1, rows)
+            products = multiply(turn)
+            scorer = _scorer(work, job.keys, note)
+            sums = add_values(turn - 1, rows)
             self._hand_over()
             products = finished(products, later=1)
             self.keys.release(turn)
             rows = rows._replace(sums=finished(sums))
             self.values.release(turn - 1)
-            return [turn + 1, *weighing.next(rows, _scorer(work, products, note))]
+            return [turn + 1, *weighing.next(rows, scorer(products))]
 
         (note,) = self.keys.wait(first, words=1)
-        products = finished(multiply(first))
+        products, scorer = multiply(first), _scorer(work, job.keys, note)
+        products = finished(products)
         self.keys.release(first)
-        rows = weighing.with_new_peak(start, _scorer(work, products, note), is_first=True)
+        rows = weighing.with_new_peak(start, scorer(products), is_first=True)
         rows = Rows(*loop(lambda turn, *_: turn < stop, step, first + 1, *rows)[1:])
         self.queries.release(done)
         rows = rows._replace(sums=finished(add_values(stop - 1, rows)))
@@ -273,17 +280,18 @@ class _Warpgroup:
         store_rows(words, self.staging, output.iterator, offset, strides[2], rows, self.job.value_width)
 
 
-def _scorer(work: Attend, products: Tile, note: Tile) -> Scorer:
-    products, key = by_rows(products), (note & -2) + (lane_id() & 3) * 2
-    count = products.shape[0]
+def _scorer(work: Attend, keys: int, note: Tile) -> Callable[[Tile], Scorer]:
+    """Starts the reads that a tile needs. What it gives takes the products, once they have finished."""
+    key, count = (note & -2) + (lane_id() & 3) * 2, keys // 4
     steps = Tile([full(at // 2 * 8 + at % 2, Int32).lanes[0] for at in range(count)], Int32, (count, 1))
+    read = work.read(key, steps)
 
-    def score(then: Callable[[Tile], Sequence[Tile]]) -> Sequence[Tile]:
+    def score(products: Tile, then: Callable[[Tile], Sequence[Tile]]) -> Sequence[Tile]:
         def by(hook: Any) -> Sequence[Tile]:
-            return then(broadcast(hook(products, key, steps), products.shape))
+            return then(broadcast(hook(products, key, steps, *read)[0], products.shape))
 
         if work.cut is None:
             return by(work.whole)
         return branch(in_any_lane((note & 1) != 0), lambda: by(work.cut), lambda: by(work.whole))
 
-    return score
+    return lambda products: partial(score, by_rows(products))
