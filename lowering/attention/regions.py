@@ -20,8 +20,9 @@ def attentions_in(module: ModuleOp) -> list[AttentionOp]:
 
 def bounded(ranges: Ranges, op: AttentionOp) -> Ranges:
     """With the limit that attention puts on its sizes, and that its launch checks."""
+    limited = {found for size in op.shape for found in free_symbols(size) if ranges.proves_le(found, size)}
     sizes = [
-        (size, replace(known, high=min(known.high or LONGEST, LONGEST - 1)) if size in op.shape else known)
+        (size, replace(known, high=min(known.high or LONGEST, LONGEST - 1)) if size in limited else known)
         for size, known in ranges.sizes
     ]
     return Ranges(tuple(sizes))

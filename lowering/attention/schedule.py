@@ -20,7 +20,7 @@ from ..cutedsl.hardware import shared_bytes_of
 from ..heuristics import next_power_of_two
 from .jobs import can_group, padded
 from .parts import PARTS
-from .regions import attentions_in, bounded, reads_by_score
+from .regions import attentions_in, bounded, reads_by_score, streamed_by
 from .split import split_keys
 from .template import can_be_copied, template_keys, why_no_template
 
@@ -47,8 +47,11 @@ def _schedule(op: AttentionOp, ranges: Ranges, target: host.TargetOp) -> str:
     """Gives the reason for its choice."""
     batches, heads, queries, keys = (max(ranges.hint(size), 1) for size in op.shape)
     refusal = why_no_template(op, ranges, target)
-    if not refusal and queries <= _FEW_QUERIES and target.backend == "auto":
-        refusal = "it has few queries"
+    if not refusal and target.backend == "auto":
+        if queries <= _FEW_QUERIES:
+            refusal = "it has few queries"
+        elif max(op.widths) <= 64 and streamed_by(op, needs_mask=not op.lists):
+            refusal = "its products are too short to hide the reading of a matrix"
     if not refusal:
         op.strategy, op.tile = "template", [TEMPLATE_ROWS, template_keys(op)]
         op.heads = _heads_together(op, keys)

@@ -102,7 +102,7 @@ def describe_for_copies(pointer: Any, shape: Sequence[Any], strides: Sequence[An
     order = (2, 3, 1, 0)
     # The engine takes no stride of 0 and no empty tensor.
     extents = [1 if _is_zero(strides[dim]) else maximum(tile(Int32(shape[dim])), 1).item() for dim in order]
-    steps = [1 if dim == 3 else Int64(8 if _is_zero(strides[dim]) else strides[dim]) for dim in order]
+    steps = [1 if dim == 3 else maximum(tile(Int64(strides[dim])), 8).item() for dim in order]
     layout = cute.make_layout(tuple(Int32(Int32(each).ir_value()) for each in extents), stride=tuple(steps))
     swizzle, panel = _panel_layout(rows)
     operation, swizzled = cpasync.CopyBulkTensorTileG2SOp(), cute.make_composed_layout(swizzle, 0, panel)
