@@ -1,6 +1,6 @@
 """The options of a compilation, and the passes that they stand for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import UnionType
 from typing import Any, Literal
 
@@ -67,7 +67,20 @@ class Options:
         passes, pin = complete(resolve_pipeline(self.pipeline, PASSES)), PinRoundings(everywhere=True)
         if choice != ChooseScatter():
             passes = insert_before(passes, ChooseScatter | PartitionScatter | LowerScatter, choice)
-        return insert_before(passes, SimplifyAttention | ScheduleAttention | ChooseMatmul | Fuse, pin) if self.numerics == "eager" else passes
+        passes = _with_limits_of_partitioning(passes)
+        return (
+            insert_before(passes, SimplifyAttention | ScheduleAttention | ChooseMatmul | Fuse, pin)
+            if self.numerics == "eager"
+            else passes
+        )
+
+
+def _with_limits_of_partitioning(passes: list[ModulePass]) -> list[ModulePass]:
+    """Or `choose-scatter` would count on copies that `partition-scatter` then refuses."""
+    given = next((step for step in passes if isinstance(step, PartitionScatter)), PartitionScatter())
+    names = ("max_partitions", "memory_budget")
+    limits = {name: getattr(given, name) for name in names if getattr(given, name) != getattr(PartitionScatter, name)}
+    return [replace(step, **limits) if isinstance(step, ChooseScatter) else step for step in passes]
 
 
 def insert_before(passes: list[ModulePass], kind: type[ModulePass] | UnionType, new: ModulePass) -> list[ModulePass]:

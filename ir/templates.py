@@ -45,7 +45,11 @@ def _is_same(left: Any, right: Any) -> bool:
     if left is right or not (isinstance(left, FunctionType) and isinstance(right, FunctionType)):
         return left is right
     holds_nothing = not any(each.__closure__ or each.__defaults__ or each.__kwdefaults__ for each in (left, right))
-    return holds_nothing and left.__code__ == right.__code__ and left.__code__.co_filename == right.__code__.co_filename
+    code = left.__code__
+    if not holds_nothing or (code, code.co_filename) != (right.__code__, right.__code__.co_filename):
+        return False
+    read = [(left.__globals__.get(name), right.__globals__.get(name)) for name in code.co_names]
+    return all(a is b or callable(a) or (isinstance(a, int | float | str) and a == b) for a, b in read)
 
 
 def template_named(key: str) -> Definition:

@@ -202,3 +202,9 @@ def test_pytorchs_pointwise_mode_is_one_kernel(reverse):
     compiled = stepwell.compile(stepwell.import_program(program, examples), strict=True)
     assert len(compiled.report.kernels) == 1
     assert_same(compiled(*xs), step_by_step(affine, xs, 1, reverse)[1])
+
+
+def test_a_table_lookup_is_told_how_to_index():
+    table, states = torch.randint(3, (3, 3)), torch.randint(3, (8,))
+    with pytest.raises(stepwell.StepwellError, match=r"index by `i\[None\]`"):
+        stepwell.compile(lambda x, t: stepwell.associative_scan(lambda p, q: t[p, q], x, 0), (states, table))

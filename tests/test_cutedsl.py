@@ -134,8 +134,11 @@ def test_one_build_serves_all_sizes_and_alignments():
     on_cutedsl(softmax, torch.randn(4, 100), also=also, dynamic_shapes=({0: Dim("rows"), 1: Dim("length")},))
 
 
-def test_a_transposed_operand():
-    on_cutedsl(lambda x, y: (x + y.t()).relu().contiguous(), torch.randn(132, 200), torch.randn(200, 132))
+@pytest.mark.parametrize("shape, dtype", [((132, 200), torch.float32), ((67, 131), torch.bfloat16)])
+def test_a_transposed_operand_is_turned_in_shared_memory(shape, dtype):
+    inputs = torch.randn(shape).to(dtype), torch.randn(shape[::-1]).to(dtype)
+    (kernel,) = check(lambda x, y: (x + y.t()).relu().contiguous(), *inputs, backend="cutedsl").report.kernels
+    assert kernel.backend == "cutedsl" and "sw.shared(" in kernel.source
 
 
 def test_a_scan_stays_on_triton_with_a_remark():

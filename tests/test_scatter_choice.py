@@ -159,3 +159,17 @@ def test_graph_layers_compile_whole(layer):
     check(
         model, torch.randn(30, 8), torch.randint(30, (2, 200)), also=[(torch.randn(30, 8), torch.randint(3, (2, 200)))]
     )
+
+
+def test_the_choice_keeps_to_the_limits_of_partitioning():
+    index = torch.randint(1000, (100_000,))
+    index[::5] = 1
+    inputs = torch.zeros(1000, 2), index, torch.ones(100_000, 2)
+
+    def estimates(options):
+        pipeline = stepwell.default_pipeline().replace("partition-scatter", f"partition-scatter{{{options}}}")
+        compiled = stepwell.compile(lambda x, at, y: x.index_add(0, at, y), inputs, pipeline=pipeline, backend="triton")
+        return next(remark.message for remark in compiled.report.remarks if remark.origin == "choose-scatter")
+
+    assert "is partition" in estimates("") and "is local_sort" in estimates("max_partitions=2")
+    assert "partition" not in estimates("memory_budget=0.0") and "sort" not in estimates("memory_budget=0.0")

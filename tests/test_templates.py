@@ -100,7 +100,7 @@ def test_hooks_share_a_captured_tensor_and_compute_16_bit_loads_in_f32():
     compiled = check(program, torch.randn(9, 70).half(), torch.randn(70).bfloat16(), kernels=3)
     (spliced,) = (each for each in compiled.report.kernels if each.strategy == "template")
     assert spliced.backend == "cutedsl"
-    assert [name for name in spliced.signature if "table" in name] == ["table_ptr"]
+    assert [name for name in spliced.signature if "table" in name] == ["captured_ptr"]
     assert ".to(BFloat16)" not in spliced.source
 
 
@@ -236,6 +236,24 @@ def test_every_level_parses_back_and_continues():
     )
     for text in dict.fromkeys(texts):
         assert stepwell.compile(parse_module(text)).report.kernels == first.report.kernels
+
+
+def test_the_source_has_no_name_of_the_program(pairs):
+    def first(x, table):
+        return pairs(x, x, mix=lambda a, b, three: a * table[b.long() % 4], scale=2.0)
+
+    def second(y, weights):
+        return pairs(*[y.sin() * 3] * 2, mix=lambda a, b, three: a * weights[b.long() % 4], scale=2.0)
+
+    kernels = [stepwell.compile(each, (torch.randn(8), torch.randn(4))).report.kernels[-1] for each in (first, second)]
+    assert kernels[0].source == kernels[1].source
+
+
+def test_a_reference_that_reads_another_global_is_another_template(tmp_path):
+    (tmp_path / "kernel.py").write_text("def launch(x, out, stream): pass")
+    definition = f"Template('{tmp_path}/kernel.py:launch', shape=lambda x: x, reference=lambda x: x * SCALE)"
+    double, _ = (eval(definition, {"Template": stepwell.Template, "SCALE": scale}) for scale in (2, 3))
+    assert stepwell.compile(lambda x: double(x), (torch.ones(2),))(torch.ones(2)).tolist() == [2, 2]
 
 
 def test_an_export_needs_its_template_to_be_defined(tmp_path, pairs, monkeypatch):

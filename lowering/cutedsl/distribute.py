@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from xdsl.context import Context
-from xdsl.dialects import scf
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
@@ -19,7 +18,7 @@ from ...ir.ranges import Ranges
 from ...ir.remarks import remark
 from ...ir.types import TileType, common_shape, shape_of
 from .hardware import FIRST_WITH_CLUSTERS, shared_bytes_of
-from .layout import WIDTHS, is_replicated, lay_out
+from .layout import WIDTHS, is_in_loop, is_replicated, lay_out
 from .narrow import keep_rows_narrow
 from .shared_memory import plan_shared_memory
 from .transposes import stage_transposed_loads
@@ -86,7 +85,7 @@ def _distribute(function: kernel.FuncOp, multiples: Mapping[SSAValue, int], targ
     lay_out(function, shape, multiples, target.capability)
     for op in list(function.body.walk()):
         _check(op, function)
-        if isinstance(op, kernel.ReduceOp) and _is_in_loop(op):  # its slots are written again in the next turn
+        if isinstance(op, kernel.ReduceOp) and is_in_loop(op):  # its slots are written again in the next turn
             Builder.before(op).add(kernel.BarrierOp.make())
     keep_rows_narrow(function)
     if (size := plan_shared_memory(function).size) > (most := shared_bytes_of(target.capability)):
@@ -100,8 +99,3 @@ def _check(op: Operation, function: kernel.FuncOp) -> None:
         raise _Refusal("it reduces across the cluster inside a loop or branch")
     if isinstance(op, kernel.AtomicOp) and op.result.uses and is_replicated(function, op.offset):
         raise _Refusal("the result of an atomic would have to reach several threads")
-
-
-def _is_in_loop(op: Operation) -> bool:
-    parent = op.parent_op()
-    return parent is not None and (isinstance(parent, scf.ForOp) or _is_in_loop(parent))

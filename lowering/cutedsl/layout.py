@@ -3,7 +3,8 @@
 import math
 from collections.abc import Mapping
 
-from xdsl.ir import BlockArgument, SSAValue
+from xdsl.dialects import scf
+from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from ...dialects import kernel, scalar
 from ...ir.builder import Builder
@@ -27,6 +28,11 @@ def is_replicated(function: kernel.FuncOp, value: SSAValue) -> bool:
     """Whether several threads hold the same lanes."""
     shape = shape_of(value) or [1] * len(function.threads)
     return any(holders(function, size, axis) < function.threads[axis] for axis, size in enumerate(shape))
+
+
+def is_in_loop(op: Operation) -> bool:
+    parent = op.parent_op()
+    return parent is not None and (isinstance(parent, scf.ForOp) or is_in_loop(parent))
 
 
 def _main_accesses(function: kernel.FuncOp) -> list[Access]:

@@ -51,14 +51,16 @@ class SpliceHooks(ModulePass):
 class _Splicer:
     def __init__(self, op: TemplateOp, ranges: Ranges) -> None:
         self.op, self.ranges, self.body = op, ranges, Block()
-        self.buffers = [self._add_buffer(dtype_of(value), value.name_hint) for value in (*op.operands, *op.results)]
+        # The source is the key in the cache, so none of the program's own names may reach it.
+        roles = ["input"] * op.inputs + ["captured"] * len(op.captured) + ["output"] * len(op.results)
+        self.buffers = list(map(self._add_buffer, map(dtype_of, (*op.operands, *op.results)), roles))
         self.sizes: dict[Size, SSAValue] = {}
         self.gathers: list[Operation] = []  # one for each fault flag
         self.extents: list[Size] = []
 
-    def _add_buffer(self, dtype: DType, name: str | None) -> SSAValue:
+    def _add_buffer(self, dtype: DType, name: str) -> SSAValue:
         position = sum(isinstance(type_, kernel.BufferType) for type_ in self.body.arg_types)
-        return name_value(self.body.insert_arg(kernel.BufferType(dtype), position), f"{name or 'tensor'}_ptr")
+        return name_value(self.body.insert_arg(kernel.BufferType(dtype), position), f"{name}_ptr")
 
     def _size(self, size: Size) -> SSAValue:
         if size not in self.sizes:
@@ -116,6 +118,8 @@ class _Splicer:
         body.add_op(scalar.YieldOp.make([store.value]))
         erase(store)
         erase_unused(body)
+        for result in (result for op in body.walk() for result in op.results):
+            result.name_hint = None
         if uses_position := [op for op in body.ops if isinstance(op, kernel.RangeOp)]:
             raise self._not_pointwise(_first_located(uses_position[0]))
 

@@ -66,7 +66,9 @@ def _emit(function: kernel.FuncOp, op: SplicedOp, template: Definition) -> dict[
     lines += listed(template.name, [*arguments, "stream=stream"], "", depth=1)
 
     parameters = [f"{key}: {'cute.Pointer' if kind.startswith('*') else kind}" for key, kind in signature.items()]
-    header = listed(f"def {name}", [f"blocks: {file.type_name(DType.i32)}", *parameters, "stream"], ":")
+    header = listed(
+        f"def {name}", [f"{local.fresh('blocks')}: {file.type_name(DType.i32)}", *parameters, "stream"], ":"
+    )
     entry = "\n".join(["@cute.jit", *header, *(f"    {line}" for line in lines)])
     return {
         "name": name,

@@ -10,9 +10,10 @@ from ...ir.dtypes import DType
 from ...ir.symbolic import Shape
 from ...ir.types import dtype_of, shape_of, tile_type
 from ..accesses import ops_behind
-from .layout import main_axis
+from .layout import is_in_loop, main_axis
 from .vectors import Groups
 
+_INDEX_ARITHMETIC = scalar.ElementwiseOp | kernel.RangeOp | kernel.BroadcastOp
 _SMALLEST_SIDE = 32
 _MOST_BYTES = 48 * 1024  # so that several blocks still fit on a processor
 
@@ -23,12 +24,18 @@ def stage_transposed_loads(function: kernel.FuncOp, shape: Shape, multiples: Map
         return
     across, room = Groups(function, multiples, 1 - main_axis(function, shape, multiples), 2), _MOST_BYTES
     loads = [op for op in function.body.walk() if isinstance(op, kernel.LoadOp) and shape_of(op.result) == shape]
-    for load in [op for op in loads if across.is_contiguous(op) and dtype_of(op.result).bits >= 16]:
+    for load in [op for op in loads if across.is_contiguous(op) and _can_be_staged(op)]:
         ops = list(dict.fromkeys(op for value in load.operands[1:] for op in ops_behind(value, _is_scalar)))
-        room -= shape[0] * (shape[0] + 1) * dtype_of(load.result).itemsize
-        if room >= 0 and all(isinstance(op, scalar.ElementwiseOp | kernel.RangeOp | kernel.BroadcastOp) for op in ops):
+        size = shape[0] * (shape[0] + 1) * dtype_of(load.result).itemsize
+        if size <= room and all(isinstance(op, _INDEX_ARITHMETIC) for op in ops):
+            room -= size
             _stage(function, load, [*ops, load])
     erase_unused(function.body.block)
+
+
+def _can_be_staged(load: kernel.LoadOp) -> bool:
+    """In a loop, the next turn would overwrite what slower warps still read."""
+    return dtype_of(load.result).bits >= 16 and not is_in_loop(load)
 
 
 def _is_scalar(value: SSAValue) -> bool:

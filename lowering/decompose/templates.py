@@ -32,6 +32,8 @@ def lower_template(scope: Scope, op: AtenCallOp, translate: Callable[[Block], ob
             if not can_be_in_hook(inner):
                 name = getattr(inner, "callee", None) or callees.get(id(inner.location), inner.name)
                 message = f"{name} cannot be in a hook, where CuteDSL has only pointwise ops and gathers"
+                if isinstance(inner, prim.PrimCallOp):
+                    message = f"{name} cannot be in a hook, since it has no lowering for these dtypes and sizes"
                 raise StepwellError(message, source_of(inner) or source_of(op))
     for position in reversed(range(len(inputs), len(operands))):
         if not isinstance(operands[position].type, TensorType):  # a number, which has been uploaded

@@ -30,10 +30,17 @@ class ChooseScatter(ModulePass):
 
     strategy: str = "auto"
     deterministic: bool = False
+    max_partitions: int = PartitionScatter.max_partitions
+    memory_budget: float | int = DEFAULT_BUDGET
 
     def __post_init__(self) -> None:
         if self.strategy not in ("auto", *STRATEGIES):
             raise StepwellError(f"unknown scatter strategy '{self.strategy}'; choose from {', '.join(STRATEGIES)}")
+        self._partitioning()
+
+    def _partitioning(self) -> PartitionScatter:
+        least = min(PartitionScatter.min_partitions, self.max_partitions)
+        return PartitionScatter(None, least, self.max_partitions, memory_budget=self.memory_budget)
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for writes in scatters_in(op):
@@ -50,7 +57,7 @@ class ChooseScatter(ModulePass):
         chunk = min(CHUNKS, key=costs.local_sort)
         if self.strategy != "auto":
             return self._decide(writes, self.strategy, f"that was asked for ({costs})", chunk)
-        times = _estimates(costs, chunk)
+        times = _estimates(costs, chunk, self._partitioning())
         best = min(times, key=lambda name: times[name] * (1 if name == "atomics" else _LEAST_GAIN))
         listed = ", ".join(f"{name} {time:.0f}" for name, time in sorted(times.items(), key=lambda item: item[1]))
         return self._decide(writes, best, f"estimated µs are {listed} ({costs})", chunk)
@@ -64,14 +71,14 @@ def depends_on_order(op: prim.ScatterOp) -> bool:
     return not op.unique and (op.combine == "set" or (op.combine == "add" and dtype_of(op.result).is_float))
 
 
-def _estimates(costs: Costs, chunk: int) -> dict[str, float]:
+def _estimates(costs: Costs, chunk: int, partitioning: PartitionScatter) -> dict[str, float]:
     """The microseconds of each strategy that the target allows."""
     times = {"atomics": costs.atomics(), "runs": costs.runs()}
-    if costs.count >= PartitionScatter.min_index_size and (partitions := PartitionScatter().best_count(costs)):
+    if costs.count >= partitioning.min_index_size and (partitions := partitioning.best_count(costs)):
         times["partition"] = costs.partition(partitions)
     if can_use_bins(costs.target) and costs.fits_in_bins:
         times["bins"] = costs.bins()
-    budget = budget_of(costs.target, DEFAULT_BUDGET)
+    budget = budget_of(costs.target, partitioning.memory_budget)
     if costs.local_sort_bytes <= budget:
         times["local_sort"] = costs.local_sort(chunk)
     if costs.sort_bytes <= budget:

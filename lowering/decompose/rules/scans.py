@@ -60,7 +60,7 @@ def _cummin(call: Call, x: Tensor, dim: int) -> list[Tensor]:
 def _associative_scan(call: Call, body: Block, inputs: Sequence[Tensor], captured: Sequence[Any] = ()) -> list[Tensor]:
     shape = inputs[0].shape
     if any(x.shape != shape for x in inputs):
-        raise Unsupported("its inputs differ in shape")
+        raise Unsupported("its inputs differ in shape; expand them to one")
     # A captured tensor is the same all along the scan, so it can travel with the values.
     passengers = [x.expand(shape) for x in captured if isinstance(x, Tensor)]
     combine = _pointwise_combine(body, len(inputs), captured)
