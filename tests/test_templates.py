@@ -100,7 +100,7 @@ def test_hooks_share_a_captured_tensor_and_compute_16_bit_loads_in_f32():
     compiled = check(program, torch.randn(9, 70).half(), torch.randn(70).bfloat16(), kernels=3)
     (spliced,) = (each for each in compiled.report.kernels if each.strategy == "template")
     assert spliced.backend == "cutedsl"
-    assert [name for name in spliced.signature if "table" in name] == ["captured_ptr"]
+    assert [name for name in spliced.signature if "captured" in name] == ["captured_ptr"]
     assert ".to(BFloat16)" not in spliced.source
 
 

@@ -62,7 +62,7 @@ class Job:
             result: self._buffer(dtype_of(result), name) for result, name in wanted
         }
         self.counter, fault_flag = self._buffer(DType.i64, "counter"), self._buffer(DType.i32, "fault")
-        captured: dict[SSAValue, SSAValue] = dict(zip(op.body.block.args[1:], self.buffers[3 + 2 * op.lists :]))
+        captured = dict(zip(op.body.block.args[1:], self.buffers[3 + 2 * op.lists :]))
         self.scores = Scores(op, self.indices, captured, fault_flag)
         self._find_place()
 

@@ -3,7 +3,7 @@ not vary along the keys is computed once for a block's queries."""
 
 from collections.abc import Callable, Mapping
 
-from xdsl.ir import SSAValue
+from xdsl.ir import BlockArgument, SSAValue
 
 from ...dialects import kernel, prim, scalar
 from ...dialects.attention import AttentionOp
@@ -14,7 +14,7 @@ from ...ir.op import name_value, source_of
 from ...ir.ranges import Ranges, linear_terms
 from ...ir.symbolic import Index, Size, plain, substitute
 from ...ir.types import common_shape, dtype_of, scalar_type, shape_of, tile_type, type_of
-from ..tile.elements import Guard, _Elements
+from ..tile.evaluator import Evaluator, Guard
 from ..tile.indices import Bound, Indices, variables_in
 from ..tile.writer import Values, Writer, named
 from .positions import margin_of
@@ -61,19 +61,13 @@ class KeyIndices(Indices):
         return writer.apply("le", steps, start) if slope < 0 else writer.apply("ge", steps, writer.apply("neg", start))
 
 
-class Scores(_Elements):
+class Scores(Evaluator):
     def __init__(
-        self, op: AttentionOp, indices: KeyIndices, buffers: Mapping[SSAValue, SSAValue], fault_flag: SSAValue
+        self, op: AttentionOp, indices: KeyIndices, buffers: Mapping[BlockArgument, SSAValue], fault_flag: SSAValue
     ) -> None:
-        self.attention, self.writer, self.indices, self.keyed = op, indices.writer, indices, indices
-        self.inputs, self.fault_flag, self.fault = dict(buffers), fault_flag, None  # type: ignore[assignment]
+        super().__init__(indices, buffers, fault_flag)
+        self.attention, self.keyed = op, indices
         self.given: dict[tuple[SSAValue, Index], SSAValue] = {}  # the products, and what was read ahead
-        self._bad_indices, self._known = {}, {}
-
-    def raise_flags(self) -> None:
-        for condition in self._bad_indices.values():
-            self.writer.add(kernel.FlagOp.make([self.fault_flag, condition]))
-        self._bad_indices.clear()
 
     def _compute(self, value: SSAValue, index: Index, guard: Guard) -> Values:
         def at_index(expression: Size) -> Size:
@@ -92,12 +86,12 @@ class Scores(_Elements):
             return [self.keyed.along_keys(at_index(value.owner.expression), dtype_of(value))]
         return super()._compute(value, index, guard)
 
-    def _load(self, tensor: SSAValue, index: Index, guard: Guard) -> Values:  # type: ignore[override]
+    def _load(self, tensor: BlockArgument, index: Index, guard: Guard) -> Values:
         offset = self.indices.ranges.simplify(offset_of(index, type_of(tensor).strides))
         bounds = self.indices.relevant(variables_in(offset), guard)
         if guard and not self.indices.ranges.proves_le(1, type_of(tensor).numel):  # then no offset is safe
             bounds = [*self.indices.relevant(variables_in(*index)), *guard]
-        buffer = self.inputs[tensor]  # type: ignore[index]
+        buffer = self.inputs[tensor]
         width = 2 if self._is_in_pairs(offset, bounds) else 1
 
         def load(place: SSAValue, *mask: SSAValue) -> Values:

@@ -1,6 +1,6 @@
 """Building a kernel's body by asking for a value at an index, from the stores back to the loads."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
@@ -10,15 +10,16 @@ from ...dialects import kernel, prim, scalar
 from ...ir.builder import erase_unused
 from ...ir.dtypes import DType
 from ...ir.errors import StepwellError
-from ...ir.layout import compose, flatten, offset_of
+from ...ir.layout import offset_of
 from ...ir.op import name_value, source_of
 from ...ir.ranges import Ranges, linear_terms
-from ...ir.symbolic import Index, Shape, Size, gathered, multiply, product, substitute
+from ...ir.symbolic import Index, Shape, Size, multiply, product
 from ...ir.types import common_shape, dtype_of, shape_of, type_of
 from ..accesses import store_index, swept_index
 from ..heuristics import VECTOR_BYTES
 from .bins import Bins
 from .cluster import Cluster
+from .evaluator import Evaluator, Guard
 from .indices import Bound, Indices, variables_in
 from .loop import Loop
 from .product import Product
@@ -30,7 +31,6 @@ from .writer import Values, Writer, named
 
 STRATEGIES: dict[str, type[Strategy]] = {"flat": Flat, "grid": Grid, "bins": Bins, "product": Product}
 STRATEGIES |= {"block": InBlock, "cluster": Cluster, "loop": Loop, "serial": Serial, "split": Split}
-Guard = tuple[Bound, ...]  # from the pads and gathers on the way: the lanes in which a value is needed
 
 
 @dataclass(frozen=True)
@@ -47,21 +47,17 @@ def build_kernel(op: prim.KernelOp, ranges: Ranges) -> TiledKernel:
     return _Elements(op, ranges).build()
 
 
-class _Elements:
+class _Elements(Evaluator):
     def __init__(self, op: prim.KernelOp, ranges: Ranges) -> None:
         self.op = op
-        self.writer = Writer()
-        self.indices = Indices(self.writer, ranges)
         self.buffers = Block()
-        self.inputs = {value: self._buffer(dtype_of(value), value.name_hint or "input") for value in op.block.args}
+        inputs = {value: self._buffer(dtype_of(value), value.name_hint or "input") for value in op.block.args}
         self.outputs = [
             self._buffer(dtype_of(store.result), f"{store.result.name_hint or 'result'}_out") for store in op.stores
         ]
-        self.workspace, self.fault_flag = self._buffer(DType.i64, "workspace"), self._buffer(DType.i32, "fault")
-        self.fault: Operation | None = None
-        self._bad_indices: dict[Hashable, SSAValue] = {}  # one condition for each stage and shape
+        self.workspace, fault_flag = self._buffer(DType.i64, "workspace"), self._buffer(DType.i32, "fault")
+        super().__init__(Indices(Writer(), ranges), inputs, fault_flag)
         self.strategy = STRATEGIES[op.strategy or ""](op, self.indices, self.workspace)
-        self._known: dict[Hashable, Values] = {}
         self.phase = cache(self._phase)
 
     def _buffer(self, dtype: DType, name: str) -> SSAValue:
@@ -80,8 +76,7 @@ class _Elements:
         for write in writes:
             write()
         self.writer.earliest = 0  # a flag is raised in the loop that finds its fault
-        for condition in self._bad_indices.values():
-            self.writer.add(kernel.FlagOp.make([self.fault_flag, condition]))
+        self.raise_flags()
         body = strategy.finish()
         optional = {self.workspace: strategy.workspace, self.fault_flag: self.fault}
         for stand_in in (*self.buffers.args, *self.indices.size_arguments.args):
@@ -176,46 +171,14 @@ class _Elements:
                 return not all(indices.is_uniform(bound, variable, width) for bound in bounds)
         return False
 
-    def at(self, value: SSAValue, index: Index, guard: Guard) -> SSAValue:
-        """The elements of `value` at `index`, wherever `guard` holds."""
-        op = value.owner
-        if isinstance(op, scalar.ConstantOp):
-            return self.writer.rebuild(op, [])
-        if isinstance(op, prim.SweepOp):
-            guard = ()
-        element = self.indices.ranges.simplify(flatten(index, shape_of(value)))
-        key = (op if isinstance(op, Operation) else value), element, guard
-        if key not in self._known:
-            outer = self.writer.location
-            self.writer.location = op.location if isinstance(op, Operation) else outer
-            self._known[key] = self._compute(value, index, guard)
-            self.writer.location = outer
-        result = self._known[key][list(op.results).index(value) if isinstance(op, Operation) else 0]  # type: ignore[arg-type]
-        return named(result, value.name_hint)
-
     def _compute(self, value: SSAValue, index: Index, guard: Guard) -> Values:
-        op, ranges = value.owner, self.indices.ranges
-        if isinstance(value, BlockArgument):
-            return self._load(value, index, guard)
-        if isinstance(op, scalar.ElementwiseOp):
-            return [self.writer.rebuild(op, [self.at(operand, index, guard) for operand in op.operands])]
-        if isinstance(op, prim.MaterializeOp):
-            return [self.at(op.source, index, guard)]
-        if isinstance(op, prim.IotaOp):
-            expression = ranges.simplify(compose((op.expression,), index)[0])
-            return [self.writer.cast(self.indices.value(expression), dtype_of(value))]
+        op = value.owner
         if isinstance(op, prim.SweepOp):
             return self._sweep(op, index)
         if isinstance(op, prim.MatmulOp):
             assert isinstance(self.strategy, Product)
             return [self.strategy.result_at(index)]
-        assert isinstance(op, prim.IndexedOp)
-        if isinstance(op, prim.GatherOp):
-            return [self._gather(op, index, guard)]
-        source_index = ranges.simplify_all(compose(tuple(op.index), index))
-        if isinstance(op, prim.PadOp):
-            return [self._pad(op, index, source_index, guard)]
-        return [self.at(op.source, source_index, guard)]
+        return super()._compute(value, index, guard)
 
     def _load(self, tensor: BlockArgument, index: Index, guard: Guard) -> Values:
         def load(offset: SSAValue, *mask: SSAValue) -> Values:
@@ -231,63 +194,6 @@ class _Elements:
             bounds = self.indices.relevant(variables_in(*index).union(*(bound.variables for bound in guard)), guard)
         own = self.strategy.load(self.inputs[tensor], offset, bounds)
         return [own] if own else self._access(tensor, index, bounds, load)
-
-    def _pad(self, op: prim.PadOp, index: Index, source_index: Index, guard: Guard) -> SSAValue:
-        ranges, sizes = self.indices.ranges, shape_of(op.source)
-        if any(ranges.proves_le(at, -1) or ranges.proves_le(size, at) for at, size in zip(source_index, sizes)):
-            return self.at(op.fill, index, guard)
-        bounds = [bound for at, size in zip(source_index, sizes) for bound in self.indices.within(at, size)]
-        inside = self.at(op.source, source_index, (*guard, *bounds))
-        mask = self.indices.mask(bounds)
-        if mask is None:
-            return inside
-        # Where one bound decides, the fill is needed only beyond it, which saves its loads in a concatenation.
-        return self.writer.apply("select", mask, inside, self.at(op.fill, index, (*guard, *_beyond(bounds))))
-
-    def _gather(self, op: prim.GatherOp, index: Index, guard: Guard) -> SSAValue:
-        needed = self.indices.relevant(variables_in(*index), guard)
-        source_index, checked = self._indirect(op, shape_of(op.source), index, guard, needed)
-        return self.at(op.source, source_index, (*guard, *checked))
-
-    def _indirect(
-        self, op: prim.GatherOp | prim.ScatterOp, shape: Shape, index: Index, guard: Guard, needed: list[Bound]
-    ) -> tuple[Index, list[Bound]]:
-        """The index that comes from `op`'s index tensors, and the bounds that keep its `needed` lanes in `shape`."""
-        writer, indices = self.writer, self.indices
-        values = [indices.bind("position", self.at(tensor, index, guard)) for tensor in op.indices]
-        loaded, is_needed = dict(zip(gathered(len(values)), values)), indices.mask(needed)
-
-        def if_needed(condition: SSAValue) -> SSAValue:
-            return writer.apply("and", is_needed, condition) if is_needed else condition
-
-        result, checked = [], []
-        for at, size in zip(compose(tuple(op.index), index), shape):
-            if variables_in(at).isdisjoint(loaded):
-                result.append(indices.ranges.simplify(at))
-                continue
-            at = substitute(at, loaded)
-            position = indices.value(at)
-            if indices.ranges.proves_within(at, size):
-                # Whatever a masked lane loaded leads to a place in range, but its own position need not.
-                is_safe = variables_in(at) <= set(values) and indices.ranges.proves_le(1, size)
-                result.append(indices.bind("position", writer.cast(position, indices.dtype_for(size)), size))
-                if is_needed and (isinstance(op, prim.ScatterOp) or not is_safe):
-                    checked.append(indices.given(is_needed, variables_in(result[-1])))
-                continue
-            is_valid = writer.apply(
-                "and", writer.apply("ge", position, 0), writer.apply("lt", position, indices.value(size))
-            )
-            self._report(if_needed(writer.apply("not", is_valid)))
-            self.fault = self.fault or op
-            result.append(indices.bind("position", writer.cast(position, indices.dtype_for(size)), size))
-            checked.append(indices.given(named(if_needed(is_valid), "valid"), variables_in(result[-1])))
-        return tuple(result), checked
-
-    def _report(self, is_bad: SSAValue) -> None:
-        """Flags are raised after all loads, which could not be moved ahead of them."""
-        key = self.writer.stage_of(is_bad), shape_of(is_bad)
-        earlier = self._bad_indices.get(key)
-        self._bad_indices[key] = is_bad if earlier is None else self.writer.apply("or", earlier, is_bad)
 
     def _sweep(self, op: prim.SweepOp, index: Index) -> Values:
         strategy = self.strategy
@@ -308,10 +214,3 @@ class _Elements:
             return [strategy.sort(op, inputs[0])]
         assert isinstance(op, prim.ReduceOp)
         return strategy.reduce(op, inputs, phase)
-
-
-def _beyond(bounds: list[Bound]) -> list[Bound]:
-    if len(bounds) != 1:
-        return []
-    position, limit, variables = bounds[0].position, bounds[0].limit, bounds[0].variables
-    return [Bound(position, 0, variables) if limit is None else Bound(position - limit, None, variables)]
