@@ -51,6 +51,10 @@ def prepare(arguments, targets, name):
     with side_by_side.turn if arguments.autotune else nullcontext():
         executable = compile_program(program, Options(autotune=arguments.autotune), device=device)
     executable(*workload.inputs)
+    in_triton = None  # what other GPUs run in place of a template
+    if any(kernel.strategy == "template" for kernel in executable.report.kernels) and not arguments.no_peers:
+        in_triton = compile_program(program, Options(backend="triton"), device=device)
+        in_triton(*workload.inputs)
     family_peer = FAMILY_PEERS.get(name.partition("_")[0])
     peers = [*USUAL_PEERS, Peer(*family_peer)] if family_peer and on_gpu else USUAL_PEERS
 
@@ -68,6 +72,8 @@ def prepare(arguments, targets, name):
         if not result.problems:
             result.peers_ms = _for_each(calls, partial(median_ms, device=device), failures)
             result.failed_peers = failures
+        if in_triton:
+            print(f"{name} takes {median_ms(partial(in_triton, *workload.inputs), device):.3f} ms in Triton alone")
         if on_gpu and arguments.shrink == 1:  # the targets are for the full sizes on a GPU
             vars(result).update(targets[name])
         return result, describe_machine(device)
