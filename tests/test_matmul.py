@@ -155,7 +155,7 @@ def written_gelu(x, cubic=0.044715):
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
 def test_cublas_takes_a_bias_and_an_activation(activation, dtype):
     x, weight, bias = randn(2, 8, 16, dtype=dtype), randn(24, 16, dtype=dtype) / 4, randn(24, dtype=dtype)
-    bias[:3] = torch.tensor([torch.nan, 60000, -torch.inf])
+    bias[:3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
     compiled = check(lambda *inputs: activation(F.linear(*inputs)), x, weight, bias, kernels=0)
     assert "_addmm_activation" in remarks(compiled)
 

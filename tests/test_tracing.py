@@ -102,3 +102,7 @@ def test_contiguous_gives_the_very_tensor():
         return doubled + 1
 
     check(program, torch.randn(2, 3))
+
+
+def test_a_changed_input_is_returned_as_itself_beside_a_vmap():
+    check(lambda x, y: (x.add_(torch.vmap(torch.sin)(y)), y * 2), torch.randn(4, 3), torch.randn(4, 3))

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from xdsl.dialects import func
 from xdsl.ir import Block, BlockArgument, Region, SSAValue
 
@@ -58,7 +58,11 @@ def import_trace(trace: Trace) -> Program:
         importer.call("aten.copy_.default", [target, value], {}, [target.type])
 
     results: list[SSAValue] = []
-    outputs = importer.value_of(trace.outputs)
+    # A functional graph returns an input's new value where the program returned the input.
+    inputs_by_value = {value: target for target, value in trace.mutations if target not in trace.weights}
+    outputs = importer.value_of(
+        [inputs_by_value.get(each, each) if isinstance(each, Node) else each for each in trace.outputs]
+    )
     for position, output in enumerate(outputs):
         if isinstance(output, SSAValue):
             outputs[position] = Ref(len(results))

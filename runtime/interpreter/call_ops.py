@@ -104,6 +104,12 @@ def _aten_call(frame: Frame, op: AtenCallOp, *operands: Any) -> list[Any]:
     return run_eagerly() if widener is None else widener.call(op.callee, args, kwargs, run_eagerly)
 
 
+def _addmm_gelu(bias: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """What cuBLASLt computes. On a CPU, PyTorch's op would take the GELU that has `erf`."""
+    total = torch.addmm(bias.float(), left.float(), right.float())
+    return torch.nn.functional.gelu(total, approximate="tanh").to(left.dtype)
+
+
 @runs(prim.PrimCallOp)
 def _prim_call(frame: Frame, op: prim.PrimCallOp, *actuals: Any) -> list[Any]:
     operands = list(map(frame.in_memory, op.operands, actuals))
@@ -111,6 +117,8 @@ def _prim_call(frame: Frame, op: prim.PrimCallOp, *actuals: Any) -> list[Any]:
         operands[position] = calls.copy_of(operands[position])
     args, kwargs = _arguments(frame, op, operands)
     match op.through:
+        case None if op.library and op.callee == "aten._addmm_activation.default" and kwargs.get("use_gelu"):
+            results = [_addmm_gelu(*args)]
         case None:
             results = calls.call(op.callee, args, kwargs) + [operands[position] for position in op.updates]
         case (int(which), Ref(position)):
