@@ -16,6 +16,7 @@ from .aten import AtenCallOp
 OpT = TypeVar("OpT", bound=Operation)
 
 DEFAULT_PROCESSORS = 132  # an H100 or H200
+CONTROL_FLOW = ("higher_order.cond", "higher_order.while_loop")
 
 
 def top_level(module: ModuleOp, kind: type[OpT]) -> list[OpT]:
@@ -60,6 +61,11 @@ def kernels_of(module: ModuleOp) -> dict[str, prim.KernelOp | kernel.FuncOp]:
 def is_eager(block: Block) -> bool:
     """Whether a block is still at the `aten` level."""
     return any(isinstance(op, AtenCallOp) for op in block.ops)
+
+
+def is_compiled(call: Operation, region: Block) -> bool:
+    """Whether a call's region has been decomposed. Only control flow is; another's is eager even if it has no op."""
+    return isinstance(call, prim.PrimCallOp) and call.callee in CONTROL_FLOW and not is_eager(region)
 
 
 def compiled_blocks(module: ModuleOp) -> Iterator[Block]:

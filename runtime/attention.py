@@ -17,6 +17,7 @@ def attend_in_pieces(
     queries: Tensor, keys: Tensor, values: Tensor, score_mod: Callable[..., Any], block_mask: Sequence[Any], *rest: Any
 ) -> Sequence[Tensor]:
     attend: Any = torch_api.higher_order_op("flex_attention")
+    block_mask = _with_lists_in_mask(block_mask, keys)
     pieces = [
         attend(queries[:, :, rows], keys, values, *_from_row(rows.start, [score_mod], block_mask), *rest)
         for rows in _pieces(queries, keys)
@@ -30,9 +31,10 @@ def attend_in_pieces(
 def differentiate_in_pieces(
     queries: Tensor, keys: Tensor, values: Tensor, *rest: Any, differentiated: Sequence[bool]
 ) -> Sequence[Any]:
-    """The gradients of the queries, the keys, the values, and of each captured tensor that needs one."""
+    """The gradients of the queries, the keys, the values, and of each captured tensor."""
     differentiate: Any = torch_api.higher_order_op("flex_attention_backward")
     *by_query, score_mod, joint, block_mask, scale, options, captured, mask_captured = rest
+    block_mask = _with_lists_in_mask(block_mask, keys)
     captured = tuple(
         each.detach().requires_grad_(wanted) if isinstance(each, Tensor) else each
         for each, wanted in zip(captured, differentiated, strict=True)
@@ -52,7 +54,35 @@ def differentiate_in_pieces(
         others = [each for each in (of_keys, of_values, *of_captured) if each is not None]
         wide = [each.to(torch.promote_types(each.dtype, torch.float32)) for each in others]
         totals = list(map(Tensor.add_, wide, totals)) if totals else wide
-    return _joined(own, queries), *(total.to(each.dtype) for total, each in zip(totals, others))
+    found = (total.to(each.dtype) for total, each in zip(totals, others))
+    results = [_joined(own, queries), next(found), next(found)]
+    for each, wanted in zip(captured, differentiated):
+        if isinstance(each, Tensor):  # tracing gives each a gradient, even one that is captured only for its size
+            results.append(next(found) if wanted else each.new_zeros(each.shape))
+    return results
+
+
+def _with_lists_in_mask(block_mask: Sequence[Any], keys: Tensor) -> Sequence[Any]:
+    """Kernels see only the blocks that are listed, and apply `mask_mod` only in partial ones. PyTorch reads no list."""
+    _, _, counts, numbers, full_counts, full_numbers, *_, height, width, mask_mod = block_mask
+    columns = -(-keys.shape[2] // width)
+    is_cut = _table_of(counts, numbers, columns)
+    is_full = torch.zeros_like(is_cut) if full_counts is None else _table_of(full_counts, full_numbers, columns)
+
+    def is_seen(batch: Tensor, head: Tensor, query: Tensor, key: Tensor, *captured: Any) -> Tensor:
+        def holds(table: Tensor) -> Tensor:
+            return table[batch % table.shape[0], head % table.shape[1], query // height, key // width]
+
+        return holds(is_full) | (holds(is_cut) & mask_mod(batch, head, query, key, *captured))
+
+    return *block_mask[:-1], is_seen
+
+
+def _table_of(counts: Tensor, numbers: Tensor, columns: int) -> Tensor:
+    """For each batch, head, row and column of blocks, whether it is listed."""
+    is_listed = torch.arange(numbers.shape[-1], device=numbers.device) < counts[..., None]
+    table = torch.zeros((*counts.shape, columns + 1), dtype=torch.bool, device=counts.device)
+    return table.scatter_(-1, torch.where(is_listed, numbers, columns).clamp(0, columns).long(), True)
 
 
 def _pieces(queries: Tensor, keys: Tensor) -> Iterator[slice]:

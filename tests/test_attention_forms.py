@@ -5,6 +5,7 @@ import math
 import pytest
 import stepwell
 import torch
+import torch.nn.functional as F
 from attention_harness import BACKENDS, agree, inputs, mask_for
 from harness import DEVICE
 from stepwell import StepwellError
@@ -13,7 +14,7 @@ from stepwell.ir.symbolic import evaluate
 from stepwell.lowering.attention.regions import attentions_in
 from stepwell.lowering.pipeline import default_pipeline
 from torch.export import Dim
-from torch.nn.attention.flex_attention import flex_attention
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -171,3 +172,53 @@ def test_gradients(monkeypatch):
     compiled = torch.compile(loss, backend="stepwell", options={"strict": True}, fullgraph=True)
     ours, eagers = (torch.autograd.grad(each(*given), [*given, slopes]) for each in (compiled, loss))
     torch.testing.assert_close(ours, eagers, atol=1e-3, rtol=1e-3)
+
+
+def diagonal_blocks():
+    counts, numbers = torch.ones(1, 1, 2).int(), torch.tensor([[[[0, 1], [1, 0]]]]).int()
+    return BlockMask.from_kv_blocks(counts.to(DEVICE), numbers.to(DEVICE), BLOCK_SIZE=16)
+
+
+def by_diagonal_blocks(q, k, v):
+    return F.scaled_dot_product_attention(*(each.unflatten(2, (2, 16)) for each in (q, k, v))).flatten(2, 3)
+
+
+def test_what_is_left_to_pytorch_keeps_to_the_listed_blocks():
+    mask, given = diagonal_blocks(), tuple(each.to(DEVICE) for each in inputs(32, width=16, dtype=torch.float64))
+    compiled = stepwell.compile(lambda q, k, v: flex_attention(q, k, v, block_mask=mask), given)
+    assert compiled.report.fallbacks
+    torch.testing.assert_close(compiled(*given), by_diagonal_blocks(*given))
+
+
+def test_gradients_keep_to_the_listed_blocks(monkeypatch):
+    monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
+    mask = diagonal_blocks()
+    given = [each.to(DEVICE).requires_grad_() for each in inputs(32, width=16, dtype=torch.float32)]
+    compiled = torch.compile(lambda q, k, v: flex_attention(q, k, v, block_mask=mask), backend="stepwell")
+    outputs = [each(*given) for each in (compiled, by_diagonal_blocks)]
+    ours, expected = ([output, *torch.autograd.grad(output.square().sum(), given)] for output in outputs)
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_gradients_with_fixed_slopes_and_a_dynamic_size(monkeypatch):
+    slopes = torch.tensor([1.0, 3.0], device=DEVICE)
+    monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
+    compiled = torch.compile(
+        lambda q, k, v: flex_attention(q, k, v, lambda s, b, h, m, n: s + slopes[h] * (m - n) / q.shape[2]),
+        backend="stepwell",
+    )
+    for length in (20, 30):
+        given = [each.to(DEVICE).requires_grad_() for each in inputs(length, width=16, dtype=torch.float32)]
+        at = torch.arange(length, device=DEVICE)
+        outputs = (
+            compiled(*given),
+            F.scaled_dot_product_attention(*given, slopes[:, None, None] * (at[:, None] - at) / length),
+        )
+        ours, expected = (torch.autograd.grad(output.square().sum(), given) for output in outputs)
+        torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_block_mask_as_an_input_is_told_what_works():
+    given = (*(each.to(DEVICE) for each in inputs(32)), diagonal_blocks())
+    with pytest.raises(StepwellError, match="can capture a BlockMask"):
+        stepwell.compile(lambda q, k, v, mask: flex_attention(q, k, v, block_mask=mask), given)

@@ -41,7 +41,7 @@ class _Loops(Job):
         self.store(op.results[0], named(output, "output"), self.columns[1])
         self.store_statistics(peak, total)
         between = list(range(0, 2 * len(self.runs) + 1, 2))
-        return self.finish(between, strategy="attention", warps=op.warps, stages=op.stages)
+        return self.finish(between, strategy=op.strategy, warps=op.warps, stages=op.stages)
 
     def _filled(self, value: float, *shape: int) -> SSAValue:
         return self.writer.broadcast(self.writer.constant(value, DType.f32), shape)

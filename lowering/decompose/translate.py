@@ -7,6 +7,7 @@ from xdsl.ir import Attribute, Block, Operation
 
 from ...dialects import host, prim
 from ...dialects.aten import AtenCallOp
+from ...dialects.program import CONTROL_FLOW
 from ...dialects.template import TEMPLATE_CALLEE
 from ...ir.builder import erase, erase_unused, terminator
 from ...ir.errors import StepwellError
@@ -106,7 +107,7 @@ def _with_hooks(scope: Scope, op: AtenCallOp) -> Sequence[Entry] | None:
 
 def _control_flow(scope: Scope, op: AtenCallOp, schema: Schema) -> Sequence[Entry] | None:
     """Compiles the bodies of a conditional or a loop. The host then only chooses which of them to run."""
-    if op.callee not in ("higher_order.cond", "higher_order.while_loop"):
+    if op.callee not in CONTROL_FLOW:
         return None
     is_loop = op.callee == "higher_order.while_loop"
     blocks = [region.block for region in op.regions]

@@ -6,7 +6,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects import host, prim
 from ...dialects.calls import CallOp
-from ...dialects.program import is_eager, main_of, ranges_of
+from ...dialects.program import is_compiled, main_of, ranges_of
 from ...ir.dtypes import DType
 from ...ir.errors import StepwellError
 from ...ir.literals import leaves
@@ -130,7 +130,7 @@ class BodyEmitter:
     def _emit_region(self, block: Block, parent: CallOp) -> str:
         name, known_outside = self.names.fresh("region"), set(self.known)
         with self.code.block(f"def {name}({', '.join(map(self._define, block.args))})"):
-            self._receive(parent, list(block.args), f"an operand of {parent.callee}", stored=not is_eager(block))
+            self._receive(parent, list(block.args), f"an operand of {parent.callee}", stored=is_compiled(parent, block))
             self._emit_ops(block)
         self.known = known_outside
         self.code.add()

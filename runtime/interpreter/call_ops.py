@@ -12,7 +12,7 @@ from ...dialects import prim
 from ...dialects.aten import AtenCallOp
 from ...dialects.calls import CallOp
 from ...dialects.host import is_read
-from ...dialects.program import is_eager
+from ...dialects.program import is_compiled
 from ...ir.builder import terminator
 from ...ir.dtypes import DType
 from ...ir.errors import StepwellError
@@ -25,12 +25,12 @@ from .widen import ON_BITS, wide_dtype
 
 
 def _region_function(frame: Frame, op: CallOp, block: Block) -> Callable[..., Any]:
-    is_compiled = isinstance(op, prim.PrimCallOp) and not is_eager(block)
+    is_lowered = is_compiled(op, block)
     is_bare = "bare" in terminator(block).attributes
 
     def run_region(*arguments: Any) -> Any:
         inner = frame
-        if is_compiled and len(arguments) == len(block.args):
+        if is_lowered and len(arguments) == len(block.args):
             inner = Frame(frame.machine, dict(frame.sizes))
             inner.bind_sizes(block.args, arguments)
             arguments = tuple(map(inner.conform_if_same_shape, block.args, arguments))
