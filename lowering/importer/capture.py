@@ -19,11 +19,12 @@ from .quiet import summary
 from .trace import Trace, trace_of_export, trace_of_graph
 from .tracing import export_faithfully
 
+_INDEX_BY_VECTORS = "in a scan's combine, index by `i[None]`, since a 0-d `i` is read as a number"
 _ADVICE = {  # by a phrase in PyTorch's error
     "guard on data-dependent": "to branch on a tensor's value use torch.cond, and to assume something torch._check",
     "missing nn_module_stack": "if the program assigns an input to a buffer, assign its clone",
     "flex_attention.BlockMask": "a function can capture a BlockMask, or take its tensors, but not take it whole",
-    "Pending unbacked symbols": "in a scan's combine, index by `i[None]`, since a 0-d `i` is read as a number",
+    **dict.fromkeys(("Pending unbacked symbols", "Could not extract specialized integer"), _INDEX_BY_VECTORS),
 }
 
 
