@@ -315,6 +315,16 @@ def untraced() -> AbstractContextManager[Any]:
     return disable_proxy_modes_tracing()
 
 
+def elements_of(tensor: torch.Tensor) -> Any:
+    """`tolist` copies from a GPU first, and while `torch.compile` traces, that copy would be a fake one."""
+    from torch._subclasses.fake_tensor import is_fake, unset_fake_temporarily
+
+    if is_fake(tensor):
+        return tensor.tolist()
+    with untraced(), unset_fake_temporarily():
+        return tensor.tolist()
+
+
 # The Python functions that exported graphs apply to sizes and other numbers.
 NUMBER_FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{

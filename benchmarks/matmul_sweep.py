@@ -12,11 +12,11 @@ from pathlib import Path
 
 import side_by_side
 
-ROWS = (1, 4, 16, 64, 256, 512, 1024, 2048, 8192)
+ROWS = (1, 16, 64, 256, 512, 2048, 8192)
 WEIGHTS = {"int8": "matmul_int8_decode", "int4": "matmul_int4_decode"}
 WEIGHTS["fp8"] = WEIGHTS["int8"]
-# Other dtypes, at two sizes.
-SPOT_CHECKS = [*product((16, 256), WEIGHTS, ["float16"]), *product((16, 256), ["fp8"], ["bfloat16"])]
+# Other dtypes, at the sizes that have targets.
+SPOT_CHECKS = [(16, "int4", "float16"), (256, "int8", "float16"), (16, "fp8", "bfloat16"), (256, "fp8", "bfloat16")]
 MODES = {"torch.compile": {}, "max-autotune": {"max_autotune": True}}
 MOST_INT4PACK_ROWS = 256  # its time grows with the rows, and is ten times the others' by then
 
@@ -34,7 +34,7 @@ def prepare(arguments, job):
     import stepwell
     import torch
     from stepwell.tools.devices import choose_device
-    from stepwell.tools.timing import describe_machine, median_ms
+    from stepwell.tools.timing import describe_machine
     from workloads import WORKLOADS
 
     (rows, weights, dtype), device = job, choose_device(arguments.device)
@@ -53,7 +53,7 @@ def prepare(arguments, job):
         expected = calls["eager"]().float()
         wrong = [name for name, call in calls.items() if not (call() - expected).norm() < expected.norm() / 100]
         kernels = [kernel.strategy for kernel in runners["Stepwell"].report.kernels]
-        times = {name: median_ms(call, device) for name, call in calls.items()}
+        times = {name: side_by_side.rested_ms(call, device) for name, call in calls.items()}
         point = {"weights": weights, "rows": rows, "dtype": dtype, "kernels": kernels, "wrong": wrong, "ms": times}
         return point, describe_machine(device)
 

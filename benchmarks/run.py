@@ -64,16 +64,17 @@ def prepare(arguments, targets, name):
             runner = side_by_side.compiled_peer(runner, peer.options, *workload.inputs, **peer.keywords)
         return partial(runner, *workload.inputs, **peer.keywords)
 
-    failures = {}
+    failures, timer = {}, partial(side_by_side.rested_ms if workload.flops else median_ms, device=device)
     calls = _for_each({} if arguments.no_peers else {peer.name: peer for peer in peers}, call_of, failures)
 
     def time_all():
         result = measure(name, executable, program, (workload.inputs, {}), device, workload.flops)
         if not result.problems:
-            result.peers_ms = _for_each(calls, partial(median_ms, device=device), failures)
+            result.stepwell_ms = timer(partial(executable, *workload.inputs))  # again, just as the peers are
+            result.peers_ms = _for_each(calls, timer, failures)
             result.failed_peers = failures
         if in_triton:
-            print(f"{name} takes {median_ms(partial(in_triton, *workload.inputs), device):.3f} ms in Triton alone")
+            print(f"{name} takes {timer(partial(in_triton, *workload.inputs)):.3f} ms in Triton alone")
         if on_gpu and arguments.shrink == 1:  # the targets are for the full sizes on a GPU
             vars(result).update(targets[name])
         return result, describe_machine(device)

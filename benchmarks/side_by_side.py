@@ -1,5 +1,6 @@
 """Runs benchmarks in rounds of worker processes, which compile side by side and then take turns to time alone."""
 
+import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from multiprocessing import get_context
@@ -40,6 +41,14 @@ def _run_job(prepare, job):
             return measure()
         finally:
             torch.cuda.empty_cache()
+
+
+def rested_ms(call, device):
+    """Tensor cores take a GPU to its power limit, so whatever is timed next would start at a lower clock rate."""
+    from stepwell.tools.timing import median_ms
+
+    time.sleep(0.3)
+    return median_ms(call, device)
 
 
 def compiled_peer(function, options, *inputs, **keywords):

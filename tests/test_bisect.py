@@ -103,6 +103,10 @@ def test_a_right_program_passes_every_stage(bisect, name):
     assert not Path("reduced").exists()
 
 
+def test_a_size_among_the_results_verifies(bisect, cli):
+    assert "verified" in cli("run", "planted.py:dynamic", "--verify")
+
+
 def test_a_faulty_pass_is_named_and_200_ops_become_2(bisect, cli):
     out = bisect("long", "--insert-after", "simplify=bad-fold")
     assert field(out, "FAULT") == "the pass 'bad-fold' gives a wrong result"

@@ -3,16 +3,19 @@
 from collections.abc import Sequence
 from typing import Any
 
+import sympy
 import torch
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import ReturnOp
 from xdsl.ir import SSAValue
 
+from .. import torch_api
 from ..dialects.aten import AtenCallOp
 from ..dialects.program import main_of, signature_of
 from ..ir.builder import Builder, terminator
 from ..ir.literals import Ref, leaves
-from ..ir.types import dtype_of
+from ..ir.symbolic import free_symbols, solve, substitute
+from ..ir.types import dtype_of, sizes_in
 from ..lowering.importer import Program
 from ..runtime.executable import Executable
 from ..runtime.interpreter import interpret
@@ -41,9 +44,22 @@ class Expected:
         self.reference = fill(outputs, wide[:count])
         self.magnitudes = [sums.get(leaf.position) if isinstance(leaf, Ref) else None for leaf in outputs]
 
+    def _with_sizes(self, nest: Any) -> Any:
+        """A result that is a size stands in the signature as an expression."""
+        main, sizes = main_of(self.source.module), {}
+        types = *main.function_type.inputs, *main.function_type.outputs
+        for type_, value in zip(types, (*self.eager_arguments, *self.eager)):
+            for size, actual in zip(sizes_in(type_), value.shape if isinstance(value, torch.Tensor) else [value]):
+                if len(unknown := free_symbols(size)) == 1 and (found := solve(size, min(unknown), actual)) is not None:
+                    sizes[min(unknown)] = found
+        return torch_api.tree_map_only(sympy.Basic, lambda size: substitute(size, sizes), nest)
+
     def problems(self, result: Any, arguments: Sequence[Any]) -> list[str]:
         """What is wrong with the result of a call, and with the arguments that it has left."""
-        problems = compare(result, nest_results(self.source, self.eager), self.reference, self.magnitudes)
+        actual, eager, reference = map(
+            self._with_sizes, (result, nest_results(self.source, self.eager), self.reference)
+        )
+        problems = compare(actual, eager, reference, self.magnitudes)
         names = [f"the weight '{name}'" for name in self.signature.weights]
         names += [f"input {position}" for position in range(len(arguments) - len(names))]
         for name, ours, theirs, exact in zip(names, arguments, self.eager_arguments, self.wide_arguments):

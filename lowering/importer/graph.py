@@ -94,7 +94,7 @@ class GraphImporter:
             arguments = [list(shape), 0 if shape else literal(items, self.device)]
             return self.call("aten.full.default", arguments, {"dtype": dtype, "device": device}, result)[0]
 
-        return name_value(build(tensor.tolist(), tensor.shape), name)
+        return name_value(build(torch_api.elements_of(tensor), tensor.shape), name)
 
     def guard(self, condition: Any, message: str) -> None:
         if isinstance(condition, SSAValue):

@@ -30,7 +30,7 @@ def test_entry_agrees_with_eager(name):
     ("name", "verdict"),
     [
         ("nn.functional.cross_entropy", "compiled"),
-        ("empty_like", "compiled"),
+        ("empty", "compiled"),
         ("linalg.multi_dot", "library"),
         ("linalg.qr", "fallback"),
         ("multinomial", "fallback"),
