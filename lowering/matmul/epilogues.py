@@ -14,11 +14,13 @@ from ...ir.types import dtype_of, shape_of, type_of
 from .activations import Activation, activation_from
 from .storing import is_stored, seen_through_views
 
+_DEEPEST = 16  # pointwise ops that are looked through for another product
 
-def pointwise_after(value: SSAValue, sizes: Ranges) -> list[Operation]:
+
+def pointwise_after(value: SSAValue) -> list[Operation]:
     """The ops that take `value`, element by element, to the last single value that all its uses lead to."""
     ops: list[Operation] = []
-    waiting, end = {use.operation: 0 for use in value.uses}, 0
+    waiting, end = {use.operation for use in value.uses}, 0
     following = value.owner.next_op  # type: ignore[union-attr]
     while waiting and following is not None:
         op, following = following, following.next_op
@@ -26,25 +28,22 @@ def pointwise_after(value: SSAValue, sizes: Ranges) -> list[Operation]:
             is_permutation = isinstance(op, prim.ViewOp) and type_of(op.result).numel == type_of(op.source).numel
             if not (isinstance(op, scalar.ElementwiseOp) or is_permutation) or not _is_ready(op, value, ops):
                 break
-            del waiting[op]
+            waiting.remove(op)
             ops.append(op)
             end = end if waiting else len(ops)
-            waiting |= {use.operation: 0 for use in op.results[0].uses}
+            waiting |= {use.operation for use in op.results[0].uses}
     return ops[:end]
 
 
 def _is_ready(op: Operation, product: SSAValue, epilogue: list[Operation]) -> bool:
     """Whether an op needs no later product, in whose kernel it would run instead."""
-    others = [operand for operand in op.operands if operand is not product and operand.owner not in epilogue]
-    for _ in range(16):
-        if any(isinstance(value.owner, prim.MatmulOp) and not value.owner.fused for value in others):
+    others = {operand.owner for operand in op.operands if operand is not product} - set(epilogue)
+    for _ in range(_DEEPEST):
+        if any(isinstance(other, prim.MatmulOp) and not other.fused for other in others):
             return False
-        others = list({item: 0 for value in others if _is_pointwise(value.owner) for item in value.owner.operands})  # type: ignore[union-attr]
+        pointwise = [other for other in others if isinstance(other, scalar.ElementwiseOp | prim.ViewOp)]
+        others = {operand.owner for other in pointwise for operand in other.operands}
     return True
-
-
-def _is_pointwise(op: object) -> bool:
-    return isinstance(op, scalar.ElementwiseOp | prim.ViewOp)
 
 
 @dataclass
@@ -65,7 +64,7 @@ def library_epilogue(op: prim.MatmulOp, sizes: Ranges) -> LibraryEpilogue:
     found.result = _rounded(found.result, dtype) or found.result
     is_row = found.bias is not None and is_row_vector(found.bias, sizes) and (found.alpha, found.beta) == (1, 1)
     if is_row and (start := _widened(_reshaped(found.result, sizes))):
-        ops = pointwise_after(start, sizes)
+        ops = pointwise_after(start)
         for count, last in enumerate(inner.results[0] for inner in ops):
             inside = [start, *(inner.results[0] for inner in ops[:count])]
             if any(use.operation not in ops[: count + 1] for value in inside for use in value.uses):

@@ -31,7 +31,7 @@ class Plan:
 class Plans:
     def __init__(self, op: prim.MatmulOp, sizes: Ranges, target: host.TargetOp) -> None:
         self.op, self.target, self.operands = op, target, operands_of(op, sizes)
-        self.epilogue, self.library_epilogue = pointwise_after(op.result, sizes), library_epilogue(op, sizes)
+        self.epilogue, self.library_epilogue = pointwise_after(op.result), library_epilogue(op, sizes)
 
     @property
     def leaves_a_kernel(self) -> bool:
