@@ -74,14 +74,7 @@ def check(function, *inputs, kernels=None, fallbacks=(), also=(), dynamic_shapes
     program = read_program(function, tuple(on_device(inputs)), dynamic_shapes)
     lowered = compile_program(program, Options(**DEFAULTS | options), after_pass=lambda _, ir: verify(ir))
     for engine in ENGINES:
-        compiled = Executable(
-            lowered.compiled,
-            lowered.report,
-            program.weights,
-            engine=engine,
-            example_inputs=program.example_inputs,
-            rebuild_outputs=program.rebuild_outputs,
-        )
+        compiled = on_engine(lowered, program, engine)
         for case in (inputs, *also):
             _compare(compiled, function, program, case, magnitude)
     assert sorted(compiled.report.fallbacks) == sorted(fallbacks)
@@ -89,6 +82,18 @@ def check(function, *inputs, kernels=None, fallbacks=(), also=(), dynamic_shapes
     if DEVICE.type == "cpu":
         compiled.build(90)
     return compiled
+
+
+def on_engine(lowered, program, engine):
+    """The same compiled code, run by another engine."""
+    return Executable(
+        lowered.compiled,
+        lowered.report,
+        program.weights,
+        engine=engine,
+        example_inputs=program.example_inputs,
+        rebuild_outputs=program.rebuild_outputs,
+    )
 
 
 def _compare(compiled, function, program, case, magnitude):

@@ -36,8 +36,16 @@ STEPS = {
             "{a}.bool()",
             "{a} + torch.arange({a}.shape[-1], device={a}.device)",
         ),
+        *("torch.div({a}, {j} + 1, rounding_mode='trunc')", "{a}.fmod({j})", "{a} << {k}", "{a}.sign()", "{a} ** 2"),
+        *("torch.addcmul({a}, {b}, {c})", "torch.logical_xor({a}, {b})", "torch.fmin({a}, {b})", "{a}.nan_to_num(1)"),
+        "{a}.masked_fill(torch.arange({a}.shape[-1], device={a}.device) % ({j} + 1) >= {k}, 0)",
+        "{a}.int().view(torch.uint8)",
     ],
-    "rounded": ["{a}.tanh()", "{a}.sigmoid()", "{a}.softmax({d})", "{a}.mean({d})", "{a}.logcumsumexp({d})"],
+    "rounded": [
+        *("{a}.tanh()", "{a}.sigmoid()", "{a}.softmax({d})", "{a}.mean({d})", "{a}.logcumsumexp({d})"),
+        *("{a}.logsumexp({d})", "{a}.log_softmax({d})", "F.gelu({a}.nan_to_num(0, 0, 0))"),
+        *("{a}.nan_to_num(0, 0, 0).var({d}, correction=0)", "F.rms_norm({a}.nan_to_num(0, 0, 0), {a}.shape[-1:])"),
+    ],
     "view": [
         *("{a}.transpose({d}, {e})", "{a}.movedim({d}, {e})", "{a}.unsqueeze({d})", "{a}.flatten()", "{a}.flatten(-2)"),
         *("{a}[{k}:]", "{a}[..., ::{j}]", "{a}[..., 1:-{j}]", "{a}.select({d}, -1)", "{a}.expand_as({b})"),
@@ -47,20 +55,28 @@ STEPS = {
             "{a}.unfold({d}, {j}, 2)",
             "{a}.chunk(2, {d})[-1]",
         ),
+        *("{a}.reshape({a}.shape[::-1])", "{a}.narrow({d}, {k}, {j})", "{a}.split({j}, {d})[0]", "{a}.squeeze()"),
+        *("{a}[None].expand({j}, *{a}.shape)", "{a}[-{j}:, ..., {k}::2]"),
     ],
     "copy": [
         *("{a}.flip({d})", "{a}.roll({k}, {d})", "{a}.contiguous()", "{a}.clone()", "{a}.tril({k})"),
-        *("torch.cat([{a}, {b}], {d})", "torch.stack([{a}, {b}], {d})", "torch.nn.functional.pad({a}, ({k}, {j}))"),
-        "{a}.repeat_interleave({j}, {d})",
+        *("torch.cat([{a}, {b}], {d})", "torch.stack([{a}, {b}], {d})", "F.pad({a}, ({k}, {j}))"),
+        *("{a}.repeat_interleave({j}, {d})", "{a}.tile(({j}, 2))", "{a}.diff(dim={d})", "{a}.diag_embed()"),
+        *("F.pad({a}, (-{k}, {j}), value={k})", "F.pad({a}, ({k}, {j}), 'reflect')", "F.max_pool1d({a}, {j}, 2)"),
+        "{a}.slice_scatter({a}.narrow({d}, 0, {j}) * 2, {d}, {k}, {k} + {j})",
     ],
     "mutation": [
         *("{a}.add_({b}.clone())", "{a}.mul_({j})", "{a}.copy_({b}.to({a}.dtype, copy=True))", "{a}.fill_({k})"),
         *("{a}.masked_fill_({b} > 0, {k})", "{a}[..., {k}::{j}].zero_()", "{a}.clamp_(max={k})", "{a}.cumsum_({d})"),
+        *("{a}.copy_({a}.flip({d}))", "{a}.select({d}, -1).sub_({a}.select({d}, 0).clone())", "{a}.tril_({k})"),
+        f"{{a}}.index_fill_({{d}}, {_AT}.flatten(), {{k}})",
+        f"{{a}}.scatter_add_({{d}}, {_AT}, {{c}}.to({{a}}.dtype, copy=True))",
     ],
     "reduction": [
         *("{a}.sum({d})", "{a}.sum({d}, keepdim=True)", "{a}.sum()", "{a}.sum(({d}, {e}))", "{a}.any({d})"),
         *("{a}.amax({d}, keepdim=True)", "{a}.amin({d})", "{a}.argmax({d})", "{a}.min({d}).indices"),
-        "{a} - {a}.amax({d}, keepdim=True)",
+        *("{a} - {a}.amax({d}, keepdim=True)", "{a}.all({d})", "{a}.count_nonzero({d})", "{a}.sign().prod({d})"),
+        *("{a}.nansum({d})", "{a}.amax(({d}, {e}))", "{a}.argmin()", "{a}.sum({d}) + {b}.amax({e})"),
     ],
     "scan": [
         *(
@@ -78,6 +94,9 @@ STEPS = {
         "{a}[{b}.long().remainder({a}.shape[0]) - {a}.shape[0]]",
         "{a}[{b} > 0].sum(0)",
         "{a}.sort(dim={d}, stable=True).indices",
+        *("{a}.nonzero()", "{a}.masked_select({b} > {k}).cumsum(0)", "F.one_hot({a}.long().remainder(3), 4)"),
+        "{a}[..., {b}.long().remainder({a}.shape[-1])]",
+        "{a}[{b}.long().remainder({a}.shape[0]), ..., {c}.long().remainder({a}.shape[-1])]",
     ],
     "scatter": [
         f"{{a}}.scatter_add({{d}}, {_AT}, {{b}}.to({{a}}.dtype))",
@@ -86,17 +105,23 @@ STEPS = {
         f"{{a}}.index_add({{d}}, {_AT}.flatten(), {{c}}.to({{a}}.dtype))",
         f"{{a}}.index_fill({{d}}, {_AT}.flatten(), {{k}})",
         "{a}.index_put(({b}.long().remainder({a}.shape[0]),), {c}.to({a}.dtype), accumulate=True)",
+        f"{{a}}.scatter_reduce({{d}}, {_AT}, {{c}}.to({{a}}.dtype).sign(), 'prod')",
+        "{a}.long().remainder(5 * {j}).flatten().bincount(minlength={k})",
+    ],
+    "control": [
+        "torch.cond({b}.any(), lambda p: p.flip({d}).clone() * 2, lambda p: p + p, ({a}.contiguous(),))",
+        "{a} + ({b} > 0).any().item()",
     ],
     "product": [
         "{a}.nan_to_num(0, 0, 0).double() @ {b}.nan_to_num(0, 0, 0).double().transpose(-1, 0)",
         *("{a} @ {b}.to({a}.dtype).mT", "{a}.mT @ {b}.to({a}.dtype)", "{a}.bfloat16() @ {b}.bfloat16().mT"),
-        "torch.nn.functional.linear({a}.half(), {b}.half().flatten(0, -2), {c}.half().flatten()[:1]).relu()",
+        "F.linear({a}.half(), {b}.half().flatten(0, -2), {c}.half().flatten()[:1]).relu()",
         "torch.addmm({c}.bfloat16().sum(), {a}.bfloat16().t(), {b}.bfloat16(), beta={k}, alpha={j})",
         "torch.einsum('i...j,k...j->k...i', {a}.half(), {b}.half())",
         "{a}.repeat_interleave(2, -1).bfloat16() @ nibbles({b}.long().byte()).bfloat16().sub({k}).mT",
     ],
     "attention": [
-        "torch.nn.functional.scaled_dot_product_attention(*[{a}.nan_to_num(0, 0, 0).double()[None]] * 3)",
+        "F.scaled_dot_product_attention(*[{a}.nan_to_num(0, 0, 0).double()[None]] * 3, is_causal={k} > 1)",
         "attend({a}, {b}, lambda s, b, h, m, n: s / 8 + (n - m) * {k})",
         "attend({a}, {b}, lambda s, b, h, m, n: torch.where((m + {k} >= n) & (m - n < 9 * {j}), s / 8, -torch.inf))",
     ],
@@ -123,6 +148,7 @@ _NAMES = {
     "attend": _attend,
     "nibbles": lambda byte: torch.stack([byte & 15, byte >> 4], -1).flatten(-2),
     "torch": torch,
+    "F": torch.nn.functional,
     "stepwell": stepwell,
     "xor_bytes": _asm("xor.b32 $0, $1, $2;", "=r,r,r", torch.uint8, pack=4),
     "max_halves": _asm("max.f16x2 $0, $1, $2;", "=r,r,r", torch.half, pack=2),
@@ -217,7 +243,7 @@ def generate(seed):
     inputs = tuple((f"x{number}", _input(chance, shape, number)) for number in range(chance.randint(1, 3)))
     program, usable = Program(inputs, sizes, (), ()), [name for name, _ in inputs]
     states = _states(program)
-    for number in range(chance.randint(2, 9)):
+    for number in range(chance.randint(2, 12)):
         (kind,) = chance.choices(list(STEPS), [_WEIGHTS.get(kind, 1) for kind in STEPS])
         for template in [template for template in chance.choices(STEPS[kind], k=4) for _ in range(6)]:
             expression = _filled(chance, template, usable, states[0])

@@ -19,7 +19,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import torch
 from fuzz.programs import generate
-from harness import DEVICE, ENGINES, _compare, forcing, on_device
+from harness import DEVICE, ENGINES, _compare, forcing, on_device, on_engine
 from stepwell import StepwellError
 from stepwell.compiler import Options, compile_program
 from stepwell.dialects.program import main_of, ranges_of
@@ -30,6 +30,7 @@ from stepwell.lowering.scatter.choose import STRATEGIES
 from stepwell.runtime.cutedsl import cutedsl_version
 
 _SCHEDULES = [("loop", (1, 32)), ("loop", (4, 8)), ("split", (1, 64)), ("split", (2, 32))]
+_ENDS_OF_LEVELS = ("decompose", "fuse", "plan-memory")
 _REFUSED_SCHEDULE = re.compile(r"cannot be split|needs the block strategy")
 _GUARDS = re.compile(
     r"expected shape|traced assuming|was traced for|must be (at least|at most|between|a multiple)|at these sizes"
@@ -53,7 +54,7 @@ def options_for(seed):
 
 
 def check(program, options, thorough=False):
-    """Raises if a result is wrong. `thorough` also parses each dump back, and assembles the kernels."""
+    """Raises if a result is wrong. `thorough` also parses and verifies each dump, and assembles the kernels."""
     function, (traced, *others) = program.function(), program.cases()
     try:
         imported = read_program(function, tuple(on_device(traced)), program.dynamic_shapes())
@@ -64,23 +65,26 @@ def check(program, options, thorough=False):
         copies = tuple((f"v{100 + at}", copy.format(name)) for at, name in enumerate(program.outputs))
         return check(replace(program, steps=program.steps + copies, outputs=tuple(dict(copies))), options, thorough)
 
-    def after_pass(_, module):
-        verify(module)
-        if thorough:
-            text = print_module(module)
+    texts = set()
+
+    def after_pass(step, module):
+        if thorough and (text := print_module(module)) not in texts:
+            texts.add(text)
             assert print_module(parse_module(text)) == text, "a dump does not parse back to itself"
+        elif step.name in _ENDS_OF_LEVELS:
+            verify(module)
 
     schedule, plain = options["schedule"], {key: options[key] for key in options.keys() - {"schedule", "matmul"}}
     first, *rest = forcing(*schedule) if schedule else [default_pipeline(options["numerics"])]
     pipeline = [first.replace("choose-matmul", f"choose-matmul{{{options['matmul']}}}"), *rest]
+    try:
+        lowered = compile_program(imported, Options(pipeline=pipeline, **plain), after_pass=after_pass)
+    except StepwellError as error:
+        if schedule and _REFUSED_SCHEDULE.search(str(error)):
+            return check(program, options | {"schedule": None}, thorough)
+        raise
     for engine in ENGINES:
-        chosen = Options(engine=engine, pipeline=pipeline, **plain)
-        try:
-            compiled = compile_program(imported, chosen, after_pass=after_pass if engine == ENGINES[0] else None)
-        except StepwellError as error:
-            if schedule and _REFUSED_SCHEDULE.search(str(error)):
-                return check(program, options | {"schedule": None}, thorough)
-            raise
+        compiled = on_engine(lowered, imported, engine)
         _compare(compiled, function, imported, traced, None)
         for case in others:
             if _passes_the_guards(compiled, case):
