@@ -176,16 +176,27 @@ def compile_with_autograd(
 ) -> Callable[..., Any]:
     """AOTAutograd, with a compiler for each kind of graph. The backward one recomputes what is cheaper than to keep."""
     from torch._dynamo.backends.common import aot_autograd
-    from torch._functorch.partitioners import min_cut_rematerialization_partition
 
     return aot_autograd(
         inference_compiler=inference,
         fw_compiler=forward,
         bw_compiler=backward,
         decompositions=decompositions,
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=_partition,
         keep_inference_input_mutations=True,
     )(graph, inputs)
+
+
+def _partition(joint: Any, *args: Any, **kwargs: Any) -> Any:
+    """What a random op gives is kept even under a checkpoint. To draw it again, graphs would pass generators around."""
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+    from torch.utils.checkpoint import CheckpointPolicy
+
+    for node in joint.graph.nodes:
+        if is_random(node.target) and "recompute" in node.meta:
+            for kept in (node, *(user for user in node.users if user.target is operator.getitem)):
+                kept.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    return min_cut_rematerialization_partition(joint, *args, **kwargs)
 
 
 def taking_a_list(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:

@@ -49,7 +49,8 @@ def compile_graph(
         partial(_compile, f"{number}-{role}", settings, folder) for role in ("inference", "forward", "backward")
     ]
     trains = torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in inputs)
-    decompositions = {op: function for op, function in formulas(trains).items() if op not in LOWERINGS}
+    table = formulas(trains, draws_as_eager=settings.numerics == "eager")
+    decompositions = {op: function for op, function in table.items() if op not in LOWERINGS}
     use_own_gradients(graph)
     with right_types():
         return torch_api.compile_with_autograd(graph, inputs, decompositions, *compilers)

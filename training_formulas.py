@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from . import torch_api
+from .dropout import native_dropout
 from .lowering.decompose import rules  # noqa: F401 (fills the tables)
 from .lowering.decompose.registry import RULES
 from .lowering.decompose.schemas import schema_of
@@ -19,7 +20,7 @@ _RECOMPUTED = (aten.detach.default, aten._log_softmax.default, aten.nll_loss_for
 
 
 @cache
-def formulas(for_training: bool) -> dict[Any, Callable[..., Any]]:
+def formulas(for_training: bool, draws_as_eager: bool) -> dict[Any, Callable[..., Any]]:
     """PyTorch's own for each backward op that has no rule here and is no library call, and a few that save memory."""
     known = torch_api.decompositions()
     schemas = {
@@ -29,6 +30,8 @@ def formulas(for_training: bool) -> dict[Any, Callable[..., Any]]:
     if for_training:
         table |= {op: known[op] for op in _RECOMPUTED}
         table[aten.nll_loss_backward.default] = _nll_loss_gradient
+    if not draws_as_eager:
+        table[aten.native_dropout.default] = native_dropout
     return table
 
 

@@ -18,6 +18,7 @@ LAYERS |= {
     "autotune": 3,
     "example_inputs": 3,
     "freeze": 3,
+    "dropout": 3,
     "options": 3,
     "program_cache": 3,
     "compiler": 4,

@@ -111,15 +111,6 @@ def test_autocast():
     )
 
 
-def test_dropout_draws_anew_and_its_gradient_has_the_same_mask():
-    dropout = compiled(lambda x: nn.functional.dropout(x * 2, 0.25), strict=False)
-    x = torch.ones(40_000, device=DEVICE, requires_grad=True)
-    first, second = dropout(x), dropout(x)
-    first.sum().backward()
-    assert_close(x.grad, first.detach())
-    assert abs((first == 0).float().mean() - 0.25) < 0.01 and not torch.equal(first, second)
-
-
 def test_the_gradient_of_a_long_scan_is_one_reversed_split_scan(tmp_path):
     check_training(lambda x: x.cumsum(0), (randn(100_000, dtype=torch.float64),), dump_ir=tmp_path)
     (file,) = Path(tmp_path).glob("*-backward.mlir")

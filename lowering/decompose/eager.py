@@ -16,7 +16,7 @@ from .aliases import Alias, suits_kernels
 from .apply import is_resized
 from .host_scalars import is_host_arithmetic
 from .opaque_views import BitCastView, OpaqueView
-from .schemas import Schema
+from .schemas import SEED_RANGE, Schema
 from .scope import Entry, Scope, in_memory
 
 # These only set a flag that says how to read the memory, which a compiled program's tensors never carry.
@@ -28,7 +28,8 @@ class EagerCall:
         self.scope, self.op, self.schema = scope, op, schema
         self.entries: list[Any] = [scope.entries[operand] for operand in op.operands]
         self.layouts: dict[int, TensorType] = {}  # for the operands that need other strides than they have
-        self.is_library = schema.is_library or self._is_bit_cast() or is_host_arithmetic(op)
+        draws_seed = op.callee == "aten.randint.low" and tuple(op.args[:2]) == SEED_RANGE
+        self.is_library = schema.is_library or self._is_bit_cast() or is_host_arithmetic(op) or draws_seed
         given = schema.bind(op.args, op.kwargs)
         written = leaves([given.get(name) for name in schema.written_parameters(given)])
         self.written = [leaf.position for leaf in written if isinstance(leaf, Ref)]

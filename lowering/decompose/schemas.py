@@ -20,6 +20,7 @@ _LIBRARY = {
     *("sort", "argsort", "msort", "topk", "kthvalue"),
 }
 _LIBRARY_PREFIXES = ("aten._scaled_dot_product_", "_c10d_functional.", "c10d.", "higher_order.flex_attention")
+SEED_RANGE = (-(2**63), 2**63 - 1)  # a `randint` over it gives the generator's raw bits, and is no fallback either
 # Reading a number off the device, and arithmetic on it, are the host's own work.
 _HOST_WORK = ("number.", "aten.item.", "aten._local_scalar_dense.", "aten._assert_scalar.", "aten.sym_")
 

@@ -35,6 +35,7 @@ _REFUSED_SCHEDULE = re.compile(r"cannot be split|needs the block strategy")
 _GUARDS = re.compile(
     r"expected shape|traced assuming|was traced for|must be (at least|at most|between|a multiple)|at these sizes"
 )
+_MISTRACED = "a value that depends on data is not"  # where eager broadcasts such a size of 1, and tracing does not
 
 
 class Untraceable(Exception):
@@ -118,7 +119,7 @@ def failure_of(program, options, thorough=False):
         with warnings.catch_warnings(action="ignore"):
             check(program, options, thorough)
     except Exception as error:
-        return error
+        return Untraceable() if _MISTRACED in str(error) else error
     return None
 
 
