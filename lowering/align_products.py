@@ -22,7 +22,7 @@ from .matmul.operands import operands_of
 from .matmul.storing import seen_through_views
 from .simplify import simplify_block
 
-_ALIGNMENT = 8  # elements
+ALIGNMENT = 8  # elements
 _LOST_A_MICROSECOND = 120e6  # operations whose slowness costs so much, in an unaligned product
 _BYTES_A_MICROSECOND = 3e6
 _LEAST_GAIN = 10  # microseconds
@@ -46,7 +46,7 @@ class AlignProducts(ModulePass):
 
 
 def _rounded_up(size: Size, is_row: bool = True) -> Size:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT if is_row and isinstance(size, int) and size > 1 else size
+    return -(-size // ALIGNMENT) * ALIGNMENT if is_row and isinstance(size, int) and size > 1 else size
 
 
 def _align(op: prim.MatmulOp, sizes: Ranges, copies: dict[Hashable, SSAValue]) -> None:

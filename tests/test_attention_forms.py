@@ -7,7 +7,7 @@ import stepwell
 import torch
 import torch.nn.functional as F
 from attention_harness import BACKENDS, agree, inputs, mask_for
-from harness import DEVICE
+from harness import DEVICE, check
 from stepwell import StepwellError
 from stepwell.dialects.text import parse_module, print_module
 from stepwell.ir.symbolic import evaluate
@@ -47,6 +47,38 @@ def test_sdpa_with_groups_and_a_causal_mask():
     lengths = [{2: Dim("m")}, *[{2: Dim("n")}] * 2]
     cases = [(inputs(m)[0], *inputs(n, heads=1)[1:]) for m, n in ((300, 260), (130, 400))]
     assert all(map(has_attention, agree(attend, *cases[0], also=cases[1:], dynamic_shapes=lengths, pipeline=ALWAYS)))
+
+
+def repeated(x, times):
+    return x[:, :, None].expand(-1, -1, times, -1, -1).flatten(1, 2)
+
+
+@pytest.mark.parametrize(
+    ("for_keys", "for_values", "group"),
+    [
+        (lambda k: repeated(k.sin(), 4), lambda v: v.repeat_interleave(4, 1), 4),
+        (lambda k: repeated(k, 4), lambda v: repeated(torch.cat([v, -v], 1), 2), 2),
+        (lambda k: repeated(k, 4), lambda v: v.repeat(1, 4, 1, 1), 1),
+    ],
+)
+def test_repeated_keys_and_values_become_groups(for_keys, for_values, group):
+    def attend(q, k, v):
+        return written_out(lambda scores, m, n: scores / 8)(q, for_keys(k), for_values(v))
+
+    given = inputs(130, heads=8)[0], *inputs(70, heads=2)[1:]
+    assert simplified(attend, *given)[0].group == group
+    assert all(map(has_attention, agree(attend, *given)))
+
+
+def test_a_cache_is_not_repeated_for_a_few_queries():
+    def decode(q, k, v, keys, values, position):
+        keys, values = (repeated(cache.index_copy_(2, position, new), 4) for cache, new in ((keys, k), (values, v)))
+        return scaled_dot_product_attention(q, keys, values, torch.arange(90, device=q.device)[None] <= position)
+
+    given = inputs(1, heads=8)[0], *inputs(1, heads=2)[1:], *inputs(90, heads=2)[1:], torch.tensor([70])
+    compiled = check(decode, *given)
+    assert "grouped" in [kernel.strategy for kernel in compiled.report.kernels]
+    assert "(1, 8, 90, 64)" not in compiled.compiled.host_source and "(1, 2, 90, 64)" in compiled.compiled.host_source
 
 
 @pytest.mark.parametrize("is_additive", [False, True])

@@ -17,6 +17,27 @@ def test_equal_results_are_still_separate_tensors():
     check(lambda x: (x + 1, x + 1, x.clone()), torch.randn(9), kernels=1)
 
 
+def test_a_table_lies_as_its_reader_walks_it():
+    compiled = check(
+        lambda x, angles: x * angles.t().sin().cos(), torch.randn(5, 48, 32), torch.randn(32, 48), kernels=2
+    )
+    assert "empty((48, 32), (32, 1)" in compiled.compiled.host_source
+
+
+def test_an_outer_product_is_pointwise():
+    compiled = check(lambda x, y: (x @ y).cos(), torch.randn(3, 9, 1), torch.randn(1, 7), kernels=1)
+    assert "aten." not in compiled.compiled.host_source
+
+
+def test_the_lanes_that_pad_a_row_are_read_only_inside_the_tensor():
+    def padded(x, scale):
+        return torch.nn.functional.pad(x[:, :69] * scale, (0, 3))
+
+    for width, masks in ((72, 0), (70, 1)):
+        (kernel,) = check(padded, torch.randn(256, width), torch.randn(256, 1)).report.kernels
+        assert sum("tl.load" in line and "mask" in line for line in kernel.source.splitlines()) == masks
+
+
 def test_equal_kernels_are_built_once():
     def layers(x, weight):
         for _ in range(4):

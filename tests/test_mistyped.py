@@ -63,6 +63,7 @@ def _unpool(x):
         lambda x: torch.unique_consecutive(x, dim=-1, return_counts=True),
         lambda x: torch.unique_consecutive(x.flatten(), dim=0, return_inverse=True),
         lambda x: x[0, 0, 0].masked_select(x > 0),
+        lambda x: F.one_hot(x.long().mT, 4),
         _unpool,
     ],
 )

@@ -89,6 +89,46 @@ def test_cross_entropy_keeps_nothing_as_large_as_its_scores():
     assert [x.data_ptr() for x in kept if x.numel() >= 3000] == [scores.data_ptr()]
 
 
+def test_an_odd_vocabulary_is_padded_once_for_both_passes():
+    x, weight, kept = randn(512, 512, dtype=torch.float16), randn(517, 512, dtype=torch.float16), []
+
+    def loss(x, weight):
+        scores = nn.functional.linear(x / 32, weight)
+        return nn.functional.cross_entropy(scores.float(), torch.arange(512, device=DEVICE)), scores.detach().view(-1)
+
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.shape) or x, lambda x: x):
+        compiled(lambda *inputs: loss(*inputs)[0])(x, weight)
+    assert (512, 520) in kept and (512, 517) not in kept
+    check_training(loss, (x, weight), tolerance=0.01)
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (nn.AvgPool2d(2), (2, 3, 7, 8)),
+        (nn.AvgPool2d((3, 5), (2, 1), (1, 2), ceil_mode=True, count_include_pad=False), (3, 8, 9)),
+        (nn.AvgPool2d(3, 2, 1, ceil_mode=True), (2, 3, 8, 6)),
+        (nn.AvgPool3d(2, 3, divisor_override=5), (2, 8, 7, 6)),
+        (nn.AvgPool1d(7, 3, 2), (2, 3, 20)),
+        (nn.AdaptiveAvgPool2d((3, 7)), (2, 3, 8, 5)),
+        (nn.AdaptiveAvgPool3d((2, 4, 1)), (2, 6, 2, 5)),
+        (nn.ReplicationPad1d((3, -1)), (2, 3, 6)),
+        (nn.ReplicationPad3d((1, 2, 0, 3, 2, 0)), (2, 3, 4, 5)),
+        (nn.Unfold(3, 2, 1, 2), (2, 3, 8, 9)),
+        (nn.utils.parametrizations.weight_norm(nn.Linear(5, 4)), (3, 5)),
+        (nn.utils.parametrizations.weight_norm(nn.Linear(5, 4), dim=1), (3, 5)),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_gradients_without_a_fallback(layer, shape):
+    check_training(layer.to(DEVICE), (randn(*shape),), engine=ENGINES[-1])
+
+
+@pytest.mark.parametrize("layer", [nn.AvgPool2d(3, 2, 1), nn.AdaptiveAvgPool2d(3), nn.ReplicationPad2d(2)])
+def test_gradients_of_windows_at_changing_sizes(layer):
+    check_training(layer, (randn(2, 4, 8, 11),), (randn(2, 4, 13, 7),), dynamic=True, engine=ENGINES[-1])
+
+
 def test_log_sigmoid():
     check_training(nn.functional.logsigmoid, ((randn(64).detach() * 40).requires_grad_(),))
 

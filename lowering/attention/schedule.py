@@ -24,7 +24,7 @@ from .regions import attentions_in, bounded, reads_by_score, streamed_by
 from .split import split_keys
 from .template import can_be_copied, template_keys, why_no_template
 
-_FEW_QUERIES = 64  # up to which half of the template's warps would have none
+FEW_QUERIES = 64  # up to which half of the template's warps would have none
 _CACHED_BYTES = 24 * 2**20  # of keys and values, that the heads which run together may have
 _SPARSE_BYTES, _MOST_SPARSE_HEADS = 128 * 2**20, 32
 _KEYS_IN_SPLIT, _MOST_SPLITS = 256, 64
@@ -48,7 +48,7 @@ def _schedule(op: AttentionOp, ranges: Ranges, target: host.TargetOp) -> str:
     batches, heads, queries, keys = (max(ranges.hint(size), 1) for size in op.shape)
     refusal = why_no_template(op, ranges, target)
     if not refusal and target.backend == "auto":
-        if queries <= _FEW_QUERIES:
+        if queries <= FEW_QUERIES:
             refusal = "it has few queries"
         elif max(op.widths) <= 64 and streamed_by(op, needs_mask=not op.lists):
             refusal = "its products are too short to hide the reading of a matrix"
@@ -58,7 +58,7 @@ def _schedule(op: AttentionOp, ranges: Ranges, target: host.TargetOp) -> str:
         _copy_odd_layouts(op, ranges)
         return "attention goes to the Hopper template"
 
-    is_grouped = op.group > 1 and queries <= _FEW_QUERIES and can_group(op, ranges)
+    is_grouped = op.group > 1 and queries <= FEW_QUERIES and can_group(op, ranges)
     rows = queries * op.group if is_grouped else queries
     op.strategy = "grouped" if is_grouped else "tiles"
     _choose_tile(op, rows, ranges, target)

@@ -12,7 +12,9 @@ from ...ir.ranges import Ranges
 from ...ir.symbolic import dims, product
 from ...ir.types import dtype_of, shape_of, tensor_type, type_of
 from .absorb import Absorber, stored
+from .heads import repeats_of
 from .regions import reads_by_score
+from .schedule import FEW_QUERIES
 from .template import can_be_copied, why_no_template
 
 CALLEE = "aten.scaled_dot_product_attention.default"
@@ -44,7 +46,9 @@ def replace_sdpa(call: prim.PrimCallOp, ranges: Ranges, target: host.TargetOp, a
     types = [call.results[0].type, *[tensor_type(shape[:3], DType.f32)] * 2]
     window = [0, QUERY + 1] if is_causal else None
     op = AttentionOp.make([*inputs, *region.captured], types, [region.block], window=window)
-    if not always and (reason := why_no_template(op, ranges, target) or _why_slower(op, ranges)):
+    # With few queries, to repeat the keys and values for the library would take several times as long as attending.
+    saves_copies = ranges.hint(shape[2]) <= FEW_QUERIES and repeats_of(op, ranges) > 1
+    if not (always or saves_copies) and (reason := why_no_template(op, ranges, target) or _why_slower(op, ranges)):
         op.erase()
         return reason
     op.operands = [stored(builder, operand) for operand in op.operands]

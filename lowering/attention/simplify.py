@@ -7,11 +7,13 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from ...dialects.program import ranges_of, target_of
+from ...ir.builder import erase_unused
 from ...ir.op import source_of
 from ...ir.remarks import remark
 from ...ir.symbolic import to_text
 from ..simplify import simplify_block
 from .factors import approximate_tanh, merge_constants, move_factor_out
+from .heads import repeats_of, share_heads
 from .positions import fold_positions
 from .regions import attentions_in, bounded
 from .window import derive_window, move_masks_out
@@ -21,13 +23,21 @@ _MEASURED = 90  # the architecture on which the error of `tanh.approx` is known;
 
 @dataclass(frozen=True)
 class SimplifyAttention(ModulePass):
-    """Folds positions and constants in the modifications of attention, and turns affine masks into ranges of keys."""
+    """Folds positions and constants in the modifications of attention, and turns affine masks into ranges of keys.
+
+    Keys and values that are repeated for several heads become those of a group.
+    """
 
     name = "simplify-attention"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for attention in attentions_in(op):
             block, ranges, where = attention.body.block, bounded(ranges_of(op), attention), source_of(attention)
+            if (count := repeats_of(attention, ranges)) > 1:
+                remark(self.name, f"each {count} heads read the same keys and values, which are not repeated", where)
+                share_heads(attention, count, ranges)
+                assert attention.parent is not None
+                erase_unused(attention.parent)
             simplify_block(block, ranges)
             if not attention.lists:  # with them, the mask would not count in full blocks
                 move_masks_out(attention)

@@ -15,6 +15,7 @@ from .tensors import Unsupported
 _LIBRARY = {
     *("mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "vdot", "matmul", "linear", "bilinear"),
     *("einsum", "tensordot", "inner", "linalg_matmul", "linalg_multi_dot", "_int_mm", "_scaled_mm"),
+    *("_grouped_mm", "_scaled_grouped_mm", "_scaled_mm_v2", "_weight_int4pack_mm", "_weight_int8pack_mm"),
     *("convolution", "_convolution", "convolution_backward", "conv1d", "conv2d", "conv3d"),
     *("conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "scaled_dot_product_attention"),
     *("sort", "argsort", "msort", "topk", "kthvalue"),

@@ -9,9 +9,9 @@ from ...dialects import host, prim, scalar
 from ...ir.builder import Builder, erase_unused, replace
 from ...ir.layout import Order, dense_strides, memory_order, offset_of
 from ...ir.ranges import Ranges
-from ...ir.symbolic import Index, Shape, dims
+from ...ir.symbolic import Index, Shape, dims, product
 from ...ir.types import dtype_of, shape_of, type_of
-from ..accesses import Access, cost_of, is_fusible, read_operands, trace_reads
+from ..accesses import Access, cost_of, dims_in, is_fusible, read_operands, trace_reads
 
 _CHEAP = 32  # instructions worth repeating to save a trip through memory
 _HEAVIEST = 400  # instructions in one node, so that no kernel grows without bound
@@ -156,7 +156,24 @@ def find_nodes(block: Block, ranges: Ranges) -> dict[Operation, Node]:
             nodes[op] = _make_node(op, cone.cost, nodes, ranges)
         else:
             cones[result] = cone
+    _lay_out_tables(nodes, ranges)
     return nodes
+
+
+def _lay_out_tables(nodes: dict[Operation, Node], ranges: Ranges) -> None:
+    """A value that is read many times over lies as its first such reader walks it, and not as its own operands lie."""
+    laid_out: set[Node] = set()
+    for reader in nodes.values():
+        for value, index in reader.reads:
+            table = nodes.get(value.owner)  # type: ignore[arg-type]
+            if table is None or table in laid_out or not isinstance(table.op, scalar.ElementwiseOp | prim.IndexedOp):
+                continue
+            is_plain = not isinstance(reader.op, prim.MatmulOp)  # whose reads run along its sum
+            if is_plain and ranges.hint(product(reader.shape)) > 2 * ranges.hint(product(table.shape)):
+                moved_by = [dims_in([position], len(reader.shape)) for position in index]
+                speeds = [max(map(reader.layout.index, found), default=-1) for found in moved_by]
+                table.layout = tuple(sorted(table.layout, key=speeds.__getitem__))
+                laid_out.add(table)
 
 
 def _make_node(op: Operation, cost: int, nodes: dict[Operation, Node], sizes: Ranges) -> Node:

@@ -40,6 +40,8 @@ class _Recording(TorchFunctionMode):
             result = aten.contiguous.default(aten.alias.default(result), **kwargs)
             self._same[id(result)] = self._same.setdefault(id(args[0]), [args[0]])
             self._same[id(result)].append(result)
+        elif name == "one_hot":  # which is traced as a comparison, and would take its operand's layout
+            result = result.contiguous()
         elif name in _RESHAPES_IN_PLACE and args:
             for other in self._same.get(id(args[0]), ()):
                 if other is not result:

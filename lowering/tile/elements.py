@@ -187,13 +187,19 @@ class _Elements(Evaluator):
         ranges = self.indices.ranges
         offset = ranges.simplify(offset_of(index, type_of(tensor).strides))
         # `prologues.zeros` counts on this: a load whose place moves along a sum is masked at that sum's end.
-        bounds = self.indices.relevant(variables_in(offset), guard)
+        bounds = self.indices.relevant(variables_in(offset), self._without_trims(tensor, index, guard))
         if not guard:
             self.strategy.prefetch(self.inputs[tensor], offset)
         if guard and not ranges.proves_le(1, type_of(tensor).numel):  # in an empty tensor, no offset is safe
             bounds = self.indices.relevant(variables_in(*index).union(*(bound.variables for bound in guard)), guard)
         own = self.strategy.load(self.inputs[tensor], offset, bounds)
         return [own] if own else self._access(tensor, index, bounds, load)
+
+    def _without_trims(self, tensor: BlockArgument, index: Index, guard: Guard) -> Guard:
+        """To mask the few lanes that pad a row would take vectors apart. If they lie in the tensor, they are read."""
+        ranges = self.indices.ranges
+        needed = tuple(bound for bound in guard if not self.indices.only_trims(bound))
+        return needed if needed != guard and all(map(ranges.proves_within, index, shape_of(tensor))) else guard
 
     def _sweep(self, op: prim.SweepOp, index: Index) -> Values:
         strategy = self.strategy

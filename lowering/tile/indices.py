@@ -28,6 +28,8 @@ from .writer import Writer, named
 
 _I32_LIMIT = 2**31 - 2**20  # leaves room for the lanes of a tile that overhang its end
 
+_FEW = 8  # positions, as many as a vector of 16-bit floats has
+
 
 @dataclass(frozen=True)
 class Bound:
@@ -194,6 +196,11 @@ class Indices:
         if limit is None:
             return self.writer.apply("ge", self.value(position), 0)
         return self.writer.apply("lt", self.value(position), self.value(limit))
+
+    def only_trims(self, bound: Bound) -> bool:
+        """Whether a bound excludes no more than the last few of many positions."""
+        is_far = bound not in self._given and isinstance(bound.limit, int) and bound.limit >= 8 * _FEW
+        return is_far and self.ranges.proves_le(bound.position, bound.limit + _FEW)
 
     def is_uniform(self, bound: Bound, variable: Size, width: int) -> bool:
         """Whether a bound treats alike the lanes of each vector of `width` along `variable`."""

@@ -79,7 +79,7 @@ class Writer:
 
     def all_of(self, conditions: Sequence[SSAValue]) -> SSAValue | None:
         result = None
-        for condition in conditions:
+        for condition in dict.fromkeys(conditions):
             result = condition if result is None else self.apply("and", result, condition)
         return result
 

@@ -35,7 +35,9 @@ _REFUSED_SCHEDULE = re.compile(r"cannot be split|needs the block strategy")
 _GUARDS = re.compile(
     r"expected shape|traced assuming|was traced for|must be (at least|at most|between|a multiple)|at these sizes"
 )
-_MISTRACED = "a value that depends on data is not"  # where eager broadcasts such a size of 1, and tracing does not
+# Tracing takes a size that depends on data to be over 1. Where it is not, the program is refused when it runs.
+_ASSUMED_OF_SIZES = re.compile(r"depends on data is not|was traced for a longer")
+_SIZES_FROM_DATA = re.compile(r"nonzero\(\)|masked_select|bincount")
 
 
 class Untraceable(Exception):
@@ -119,7 +121,8 @@ def failure_of(program, options, thorough=False):
         with warnings.catch_warnings(action="ignore"):
             check(program, options, thorough)
     except Exception as error:
-        return Untraceable() if _MISTRACED in str(error) else error
+        is_mistraced = _ASSUMED_OF_SIZES.search(str(error)) and _SIZES_FROM_DATA.search(program.source)
+        return Untraceable() if is_mistraced else error
     return None
 
 

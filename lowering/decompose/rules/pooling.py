@@ -1,87 +1,13 @@
-"""Pooling: the input seen as one window for each output element, and a reduction over the windows."""
+"""Pooling, and the gradients of averages, which are sums over windows too."""
 
-import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import reduce as fold
 from typing import Any
 
-from ....ir.dtypes import Number
 from ....ir.layout import flatten
-from ....ir.symbolic import Size, ceildiv, dims, floordiv, is_symbolic, maximum, minimum, product
+from ....ir.symbolic import Shape, Size, ceildiv, dims, floordiv, maximum, minimum, product
 from ..registry import Call, rule
-from ..tensors import Combine, Tensor, Unsupported, apply, reduce, where
-
-_MOST_UNROLLED = 16  # windows up to this size are combined element by element, which fuses like any pointwise op
-
-
-@dataclass(frozen=True)
-class Axis:
-    """Where windows lie along one dimension: that of output `i` has `taps` elements from `start(i)` on."""
-
-    start: Callable[[Size], Size]
-    taps: Size
-    dilation: Size = 1
-    end: Callable[[Size], Size] | None = None  # for windows that may have fewer
-
-
-class Windows:
-    """Tensors over the output's dimensions, followed by one for each axis of the window."""
-
-    def __init__(self, x: Tensor, output: Sequence[Size], axes: Sequence[Axis]) -> None:
-        self.x, self.axes, self.output = x, axes, tuple(output)
-        self.shape = (*output, *(axis.taps for axis in axes))
-        self.batch = x.rank - len(axes)
-        for size in x.shape[self.batch :]:
-            x.graph.require_le(1, size, "an empty dimension has no windows")
-        index = dims(len(self.shape))
-        self.places = index[self.batch : x.rank]
-        taps = zip(axes, self.places, index[x.rank :])
-        self.positions = tuple(axis.start(place) + axis.dilation * tap for axis, place, tap in taps)
-
-    def of(self, source: Tensor, fill: Number) -> Tensor:
-        """The windows on a tensor of the input's shape, with `fill` wherever they have no element."""
-        # The distance past a window's end is a position in a further dimension of size 1.
-        ends = zip(self.axes, self.places, self.positions)
-        excess = [maximum(position + 1 - axis.end(place), 0) for axis, place, position in ends if axis.end]
-        source = source.view((*source.shape, *[1] * len(excess)), dims(source.rank))
-        index = [*dims(self.batch), *self.positions, *excess]
-        return source.pad(index, source.graph.full(self.shape, fill, source.dtype))
-
-    def combined(self, inputs: list[Tensor], combine: Combine, identity: list[Number]) -> list[Tensor]:
-        sizes, rank = self.shape[self.x.rank :], self.x.rank
-        if is_symbolic(product(sizes)) or product(sizes) > _MOST_UNROLLED:
-            results = reduce(inputs, range(rank, len(self.shape)), combine, identity)
-            return [result.reshape(self.output) for result in results]
-        taps = itertools.product(*map(range, sizes))
-        return list(fold(combine, ([x.view(self.output, (*dims(rank), *tap)) for x in inputs] for tap in taps)))
-
-
-def _per_axis(rank: int, *settings: Any) -> list[tuple[Any, ...]]:
-    """Settings that are given once, or once for each axis, as a tuple for each axis."""
-    lists = [[setting] if isinstance(setting, int) else list(setting) for setting in settings]
-    return list(zip(*(values * rank if len(values) == 1 else values for values in lists)))
-
-
-def _sliding(rank: int, kernel: Any, stride: Any, padding: Any, dilation: Any = 1) -> list[Axis]:
-    return [
-        Axis(lambda place, step=step, margin=margin: place * step - margin, taps, spacing)
-        for taps, step, margin, spacing in _per_axis(rank, kernel, stride or kernel, padding, dilation)
-    ]
-
-
-def _adaptive(call: Call, x: Tensor, rank: int) -> list[Axis]:
-    def axis(size: Size, count: Size) -> Axis:
-        ranges = call.graph.ranges
-        if count == 1 or (not is_symbolic(count) and ranges.is_multiple(size, count)):
-            step = ranges.simplify(floordiv(size, count))
-            return Axis(lambda place: place * step, step)
-        taps = ranges.simplify(minimum(ceildiv(size, count) + 1, size))
-        return Axis(
-            lambda place: floordiv(place * size, count), taps, 1, lambda place: ceildiv((place + 1) * size, count)
-        )
-
-    return list(map(axis, x.shape[-rank:], call.shape[-rank:]))
+from ..tensors import Tensor, Unsupported, apply, where
+from .windows import Axis, Windows, adaptive, per_axis, sliding
 
 
 def _greater(left: Sequence[Tensor], right: Sequence[Tensor]) -> list[Tensor]:
@@ -101,18 +27,36 @@ def _max_pool(call: Call, x: Tensor, axes: list[Axis]) -> list[Tensor]:
     return windows.combined([values, windows.of(positions, nowhere)], _greater, [lowest, nowhere])
 
 
-def _average(call: Call, x: Tensor, axes: list[Axis], count: Callable[[Sequence[Size]], Size]) -> Tensor:
+def _divided(sums: Tensor, count: Callable[[Sequence[Size]], Size], rank: int) -> Tensor:
     """`count` gives the divisor for an output's position along the axes."""
-    windows, x = Windows(x, call.shape, axes), x.widen()
-    (sums,) = windows.combined([windows.of(x, 0)], lambda left, right: [left[0] + right[0]], [0])
-    divisor = call.graph.ranges.over(call.shape).simplify(count(windows.places))
-    return apply("div" if x.dtype.is_float else "quot", sums, call.graph.iota(call.shape, divisor).to(x.dtype))
+    divisor = sums.graph.ranges.over(sums.shape).simplify(count(dims(sums.rank)[-rank:]))
+    return apply("div" if sums.dtype.is_float else "quot", sums, sums.graph.iota(sums.shape, divisor).to(sums.dtype))
+
+
+def _sliding_count(axes: list[Axis], shape: Shape, counts_padding: bool, divisor: Any) -> Callable[..., Size]:
+    def length(axis: Axis, place: Size, size: Size) -> Size:
+        start, margin = axis.start(place), -axis.start(0) if counts_padding else 0
+        return minimum(start + axis.taps, size + margin) - maximum(start, -margin)
+
+    return lambda places: divisor or product(map(length, axes, places, shape[-len(axes) :]))
+
+
+def _adaptive_count(axes: list[Axis]) -> Callable[..., Size]:
+    return lambda places: product(
+        axis.end(place) - axis.start(place) if axis.end else axis.taps for axis, place in zip(axes, places)
+    )
+
+
+def _covering(taps: int, step: int, margin: int) -> Axis:
+    """The outputs whose sliding windows hold an input."""
+    end = None if taps % step == 0 else lambda place: floordiv(place + margin, step) + 1
+    return Axis(lambda place: floordiv(place + margin - taps, step) + 1, ceildiv(taps, step), 1, end)
 
 
 def _register(rank: int) -> None:
     @rule(f"max_pool{rank}d", f"max_pool{rank}d_with_indices")
     def max_pool(call: Call, x: Tensor, kernel: Any, stride: Any, padding: Any, dilation: Any, _: bool) -> Any:
-        axes = _sliding(rank, kernel, stride, padding, dilation)
+        axes = sliding(rank, kernel, stride, padding, dilation)
         for axis, size in zip(axes, x.shape[-rank:]):
             if len(call.results) > 1 and not call.graph.ranges.proves_le(axis.dilation, size):
                 raise Unsupported("a window may lie wholly in the padding")
@@ -120,7 +64,7 @@ def _register(rank: int) -> None:
 
     @rule(f"adaptive_max_pool{rank}d")
     def adaptive_max_pool(call: Call, x: Tensor, _: Any) -> list[Tensor]:
-        return _max_pool(call, x, _adaptive(call, x, rank))
+        return _max_pool(call, x, adaptive(x, call.shape, rank))
 
     @rule(f"avg_pool{rank}d")
     def avg_pool(
@@ -133,32 +77,41 @@ def _register(rank: int) -> None:
         counts_padding: bool,
         divisor: Any = None,
     ) -> Tensor:
-        axes = _sliding(rank, kernel, stride, padding)
-
-        def length(axis: Axis, place: Size, size: Size) -> Size:
-            start, margin = axis.start(place), -axis.start(0) if counts_padding else 0
-            return minimum(start + axis.taps, size + margin) - maximum(start, -margin)
-
-        return _average(call, x, axes, lambda places: divisor or product(map(length, axes, places, x.shape[-rank:])))
+        axes = sliding(rank, kernel, stride, padding)
+        count = _sliding_count(axes, x.shape, counts_padding, divisor)
+        return _divided(Windows(x, call.shape, axes).sums(), count, rank)
 
     @rule(f"adaptive_avg_pool{rank}d", f"_adaptive_avg_pool{rank}d")
     def adaptive_avg_pool(call: Call, x: Tensor, _: Any) -> Tensor:
-        def length(axis: Axis, place: Size) -> Size:
-            return axis.end(place) - axis.start(place) if axis.end else axis.taps
+        axes = adaptive(x, call.shape, rank)
+        return _divided(Windows(x, call.shape, axes).sums(), _adaptive_count(axes), rank)
 
-        axes = _adaptive(call, x, rank)
-        return _average(call, x, axes, lambda places: product(map(length, axes, places)))
+
+def _register_gradients(rank: int) -> None:
+    @rule(f"avg_pool{rank}d_backward")
+    def avg_pool(call: Call, gradient: Tensor, x: Tensor, kernel: Any, stride: Any, padding: Any, *others: Any) -> Any:
+        count = _sliding_count(sliding(rank, kernel, stride, padding), x.shape, *others[1:])
+        axes = [_covering(*settings) for settings in per_axis(rank, kernel, stride or kernel, padding)]
+        return Windows(_divided(gradient.widen(), count, rank), call.shape, axes).sums()
+
+    @rule(f"_adaptive_avg_pool{rank}d_backward")
+    def adaptive_avg_pool(call: Call, gradient: Tensor, x: Tensor) -> Tensor:
+        """An input is in an output's window just if, with their roles exchanged, the output is in the input's."""
+        shares = _divided(gradient.widen(), _adaptive_count(adaptive(x, gradient.shape, rank)), rank)
+        return Windows(shares, call.shape, adaptive(gradient, call.shape, rank)).sums()
 
 
 for _rank in (1, 2, 3):
     _register(_rank)
+for _rank in (2, 3):  # PyTorch pools one dimension as two
+    _register_gradients(_rank)
 
 
 @rule("im2col")
 def _im2col(call: Call, x: Tensor, kernel: Any, dilation: Any, padding: Any, stride: Any) -> Tensor:
-    settings = zip(x.shape[-2:], _per_axis(2, kernel, dilation, padding, stride))
+    settings = zip(x.shape[-2:], per_axis(2, kernel, dilation, padding, stride))
     counts = [floordiv(size + 2 * pad - gap * (taps - 1) - 1, step) + 1 for size, (taps, gap, pad, step) in settings]
     output = (*x.shape[:-2], *call.graph.ranges.simplify_all(counts))
-    patches = Windows(x, output, _sliding(2, kernel, stride, padding, dilation)).of(x, 0)
+    patches = Windows(x, output, sliding(2, kernel, stride, padding, dilation)).of(x, 0)
     *leading, row, column, down, across = range(patches.rank)
     return patches.permute([*leading, down, across, row, column]).reshape(call.shape)

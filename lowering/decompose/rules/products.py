@@ -24,6 +24,8 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     shape, dtype = (*batch, rows, columns), left.dtype.math_type
     if depth == 0:
         return graph.full(shape, 0, dtype)
+    if depth == 1:  # as in the angles of a rotary embedding
+        return left.widen() * right.widen()
     operands = [x.expand((*batch, *x.shape[-2:])).value for x in (left, right)]
     tf32 = left.dtype is DType.f32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return graph.add(prim.MatmulOp.make(operands, [tensor_type(shape, dtype)], tf32=tf32))
