@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy
 import torch
+from gradients import run_three_ways
 from stepwell import StepwellError
 from stepwell.compiler import Options, compile_program
 from stepwell.dialects import prim
@@ -66,6 +67,7 @@ class Settings:
     assemble: bool = False  # also build the kernels for sm_90
     dynamic: bool = False  # with symbolic sizes
     special: bool = False  # with infinities and NaNs among the inputs
+    gradients: bool = False  # through torch.compile, forward and backward
 
     @property
     def device(self):
@@ -117,7 +119,10 @@ def run_entry(name, settings):
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
         samples = [sample for sample in _samples(all_entries()[name], settings) if _runs_eagerly(sample, outcome)]
-        if samples:
+        if settings.gradients:
+            for sample in samples:
+                _check_gradients(sample, settings, outcome)
+        elif samples:
             _check_together(samples, settings, outcome)
     outcome.seconds = round(time.perf_counter() - start, 2)
     return outcome
@@ -126,10 +131,13 @@ def run_entry(name, settings):
 def _samples(op, settings):
     supported = op.supported_dtypes(settings.device.type)
     dtypes = [getattr(torch, name) for name in settings.dtypes if getattr(torch, name) in supported]
-    for dtype in dtypes or sorted(supported, key=str)[-1:]:
+    if settings.gradients:
+        dtypes = [dtype for dtype in dtypes if dtype.is_floating_point and op.supports_autograd]
+    for dtype in dtypes if dtypes or settings.gradients else sorted(supported, key=str)[-1:]:
         for seed in (random.seed, numpy.random.seed, torch.manual_seed):
             seed(settings.seed)
-        offered = list(itertools.islice(op.sample_inputs(str(settings.device), dtype), _MOST_SAMPLES))
+        offered = op.sample_inputs(str(settings.device), dtype, requires_grad=settings.gradients)
+        offered = list(itertools.islice(offered, _MOST_SAMPLES))
         chooser = random.Random(f"{settings.seed} {op.full_name} {dtype}")
         for sample in chooser.sample(offered, min(settings.samples, len(offered))):
             chosen = Sample(op, sample)
@@ -220,6 +228,23 @@ def _check(samples, settings, outcome):
             _compare(sample, f"output {position}", values, outcome, is_unset)
         for position, values in enumerate(itertools.islice(changed_inputs, len(sample.tensors))):
             _compare(sample, f"input {position} afterwards", values, outcome)
+
+
+def _check_gradients(sample, settings, outcome):
+    try:
+        found = run_three_ways(sample, settings)
+    except Exception as error:
+        is_sparse = "torch.sparse_" in str(error)
+        return outcome.note("refused" if is_sparse else "crash", f"{sample} {_one_line(error)}")
+    if found is None:
+        outcome.skipped += 1
+        return None
+    *results, fallbacks = found
+    outcome.checked += 1
+    outcome.fallbacks = sorted({*outcome.fallbacks, *fallbacks})
+    outcome.note("fallback" if fallbacks else "compiled")
+    for position, values in enumerate(zip(*results, strict=True)):
+        _compare(sample, f"result or gradient {position}", [value.contiguous() for value in values], outcome)
 
 
 def _compare(sample, label, values, outcome, is_unset=False):

@@ -145,6 +145,7 @@ def main(arguments=None):
     parser.add_argument("--assemble", action="store_true", help="also build the kernels for sm_90")
     parser.add_argument("--dynamic", action="store_true", help="leave every size symbolic that export can")
     parser.add_argument("--special", action="store_true", help="put infinities and NaNs among the inputs")
+    parser.add_argument("--gradients", action="store_true", help="compare gradients, through torch.compile")
     parser.add_argument("--json", default=os.devnull, metavar="FILE", help="gets one line for each entry")
     parser.add_argument("--time-limit", type=float, default=float("inf"), metavar="SECONDS", help="start-up included")
     parser.add_argument("-v", "--verbose", action="store_true", help="print each entry as it ends")
@@ -152,7 +153,8 @@ def main(arguments=None):
     if args.engine == "gpu" and not torch.cuda.is_available():
         parser.error("--engine gpu needs a CUDA device")
     dtypes = tuple(args.dtypes.split(","))
-    settings = Settings(args.engine, args.samples, args.seed, dtypes, args.assemble, args.dynamic, args.special)
+    modes = args.assemble, args.dynamic, args.special, args.gradients
+    settings = Settings(args.engine, args.samples, args.seed, dtypes, *modes)
     if not torch.cuda.is_available():
         all_entries()  # forked workers inherit them
     workers = [Worker(settings) for _ in range(max(args.workers, 1))]

@@ -92,6 +92,11 @@ def _prelu(call: Call, x: Tensor, weight: Tensor) -> Tensor:
     return _leaky_relu(x.widen(), per_channel(weight, x.widen()))
 
 
+@rule("_prelu_kernel")
+def _prelu_with_shaped_weight(call: Call, x: Tensor, weight: Tensor) -> Tensor:
+    return _leaky_relu(x.widen(), weight.widen())
+
+
 @rule("glu")
 def _glu(call: Call, x: Tensor, dim: int) -> Tensor:
     x, dim = x.widen(), x.axis(dim)
