@@ -1,5 +1,6 @@
 """The thresholds on which several passes must agree. They read hints, so no pass may rely on them for legality."""
 
+from ..ir.hardware import shared_bytes_of
 from ..ir.layout import span
 from ..ir.ranges import Ranges
 from ..ir.symbolic import Size
@@ -17,8 +18,8 @@ COLUMNS_PER_BLOCK = 32
 SERIAL_COLUMNS = 128
 NARROWEST_SERIAL = 16
 
-SHARED_BYTES = 220 * 1024  # that one block may use on sm_90, less some room for the back end
 BANKS = 32
+_SPARE_BESIDE_BINS = 7 * 1024  # bytes of shared memory, for the back end
 
 
 def next_power_of_two(size: int) -> int:
@@ -29,14 +30,23 @@ def fits_one_block(ranges: Ranges, length: Size, is_inner: bool) -> bool:
     return ranges.hint(length) <= (LONGEST_BLOCK_ROW if is_inner else LONGEST_BLOCK_COLUMN)
 
 
+def largest_tile(capability: int, itemsize: int) -> int:
+    """In elements. To deal a tile out to other threads, Triton may pass all of it through shared memory at once."""
+    return next_power_of_two(shared_bytes_of(capability) // itemsize + 1) // 2
+
+
 def padded(elements: int) -> int:
     """The room that elements take in shared memory, with a gap after each round of the banks."""
     return elements + elements // BANKS
 
 
-def bins_held(ranges: Ranges, target: TensorType, copies: int) -> int:
+def bytes_for_bins(capability: int) -> int:
+    return shared_bytes_of(capability) - _SPARE_BESIDE_BINS
+
+
+def bins_held(ranges: Ranges, target: TensorType, copies: int, capability: int) -> int:
     """How many elements of the memory of a scatter's target, gaps included, a block keeps in shared memory."""
-    room = SHARED_BYTES // (copies * target.dtype.itemsize) // (BANKS + 1) * BANKS
+    room = bytes_for_bins(capability) // (copies * target.dtype.itemsize) // (BANKS + 1) * BANKS
     reach = span(target.shape, target.strides)
     return max(int(min(ranges.bounds(reach)[1], max(2 * ranges.hint(reach), 256), room)), 1)
 

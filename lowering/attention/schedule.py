@@ -11,12 +11,12 @@ from ...dialects.attention import TEMPLATE_ROWS, AttentionOp
 from ...dialects.program import ranges_of, target_of
 from ...ir.builder import Builder, erase_unused
 from ...ir.dtypes import DType
+from ...ir.hardware import shared_bytes_of
 from ...ir.op import source_of
 from ...ir.ranges import Ranges
 from ...ir.remarks import remark
 from ...ir.symbolic import is_symbolic, multiply
 from ...ir.types import dtype_of, shape_of, tensor_type, type_of
-from ..cutedsl.hardware import shared_bytes_of
 from ..heuristics import next_power_of_two
 from .jobs import can_group, padded
 from .parts import PARTS

@@ -13,11 +13,11 @@ from ...dialects import host, kernel
 from ...dialects.program import launches_of, ranges_of, target_of, top_level
 from ...ir.builder import Builder, erase
 from ...ir.errors import StepwellError
+from ...ir.hardware import FIRST_WITH_CLUSTERS, shared_bytes_of
 from ...ir.op import source_of
 from ...ir.ranges import Ranges
 from ...ir.remarks import remark
 from ...ir.types import TileType, common_shape, shape_of
-from .hardware import FIRST_WITH_CLUSTERS, shared_bytes_of
 from .layout import WIDTHS, is_in_loop, is_replicated, lay_out
 from .narrow import keep_rows_narrow
 from .shared_memory import plan_shared_memory

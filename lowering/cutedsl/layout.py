@@ -9,10 +9,10 @@ from xdsl.ir import BlockArgument, Operation, SSAValue
 from ...dialects import kernel, scalar
 from ...ir.builder import Builder
 from ...ir.dtypes import DType
+from ...ir.hardware import FIRST_WITH_CLUSTERS, WARP
 from ...ir.symbolic import Shape
 from ...ir.types import dtype_of, shape_of
 from ..heuristics import VECTOR_BYTES
-from .hardware import FIRST_WITH_CLUSTERS, WARP
 from .vectors import Access, Groups
 
 WIDTHS = (16, 8, 4, 2)

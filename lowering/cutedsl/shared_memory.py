@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from xdsl.ir import Operation
 
 from ...dialects import kernel
+from ...ir.hardware import WARP
 from ...ir.types import dtype_of, shape_of
 from ..heuristics import VECTOR_BYTES
-from .hardware import WARP
 from .layout import holders
 
 _WORD, _BARRIER = 4, 8  # bytes

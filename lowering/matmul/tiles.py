@@ -6,8 +6,8 @@ from typing import Any
 
 from ...dialects import host, prim
 from ...ir.dtypes import DType
-from ..cutedsl.hardware import shared_bytes_of
-from ..heuristics import next_power_of_two
+from ...ir.hardware import shared_bytes_of
+from ..heuristics import largest_tile, next_power_of_two
 from .operands import Operand
 
 SHORTEST = 16  # side of a tile that tensor cores take
@@ -77,7 +77,7 @@ class ProductTile:
 
 
 def choose_tile(
-    left: Operand, right: Operand, size: Extents, target: host.TargetOp, tf32: bool
+    left: Operand, right: Operand, size: Extents, target: host.TargetOp, tf32: bool, epilogue_itemsize: int = 0
 ) -> tuple[ProductTile, str]:
     """A tile that fits, and the reason for its shape."""
     if left.dtype is DType.f32 and not tf32:
@@ -90,6 +90,9 @@ def choose_tile(
         reason = "the computed operand goes first, where it stays in registers"
     else:
         tile, reason = _plain(size, target.processors), "both operands go straight to shared memory"
+    while tile.rows * tile.columns > largest_tile(target.capability, max(epilogue_itemsize, DType.f32.itemsize)):
+        side = "rows" if tile.rows > tile.columns else "columns"
+        tile = replace(tile, **{side: getattr(tile, side) // 2})
     shallowest = SHORTEST * max(left.packing, right.packing)
     depth = min(tile.depth * 2 // left.dtype.itemsize, next_power_of_two(size.depth))
     tile = replace(tile, depth=max(depth, shallowest))

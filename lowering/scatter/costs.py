@@ -16,8 +16,8 @@ from ..heuristics import (
     LONGEST_BLOCK_COLUMN,
     NARROWEST_SERIAL,
     SERIAL_COLUMNS,
-    SHARED_BYTES,
     VECTOR_BYTES,
+    bytes_for_bins,
     next_power_of_two,
     padded,
 )
@@ -79,7 +79,7 @@ class Costs:
         self.short_reads = max(sum(hint(each.numel) == self.count for each in read) - 1, 0)  # beside the index
 
         self.local_sort_bytes, self.sort_bytes = 8 * self.count, 40 * self.count
-        self.fits_in_bins = padded(self.target_bytes) <= SHARED_BYTES
+        self.fits_in_bins = padded(self.target_bytes) <= bytes_for_bins(target.capability)
         self.run = self._longest_run()
 
     def __str__(self) -> str:
@@ -117,7 +117,8 @@ class Costs:
         return max(time + _RADIX_START + self.count * (_RADIX_KEY + key_bytes * _RADIX_KEY_BYTE), _RADIX_LAUNCHES)
 
     def bins(self) -> float:
-        hottest, copies = self.profile.hottest, min(max(SHARED_BYTES // (2 * self.target_bytes), 1), BANKS)
+        room = bytes_for_bins(self.target.capability)
+        hottest, copies = self.profile.hottest, min(max(room // (2 * self.target_bytes), 1), BANKS)
         if self.is_narrow:  # threads of one warp that meet in a bin take turns
             step = _BIN_STEP * (1 + (_WARP / copies - 1) * max(hottest, 1 - self.profile.changes))
         else:  # a warp takes several short rows at once, whose bins share banks

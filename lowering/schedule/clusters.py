@@ -3,9 +3,9 @@
 import math
 
 from ...dialects import prim
+from ...ir.hardware import FIRST_WITH_CLUSTERS, LARGEST_CLUSTER, WARP
 from ...ir.ranges import linear_terms
 from ..accesses import ALONG
-from ..cutedsl.hardware import FIRST_WITH_CLUSTERS, LARGEST_CLUSTER, WARP
 from ..heuristics import LONGEST_BLOCK_ROW, VECTOR_BYTES, next_power_of_two
 from .choice import Choice, Workload
 

@@ -17,9 +17,12 @@ _MANY_ROWS = 256
 def choose_product(work: Workload, op: prim.MatmulOp) -> list[Choice]:
     left, right = operands_of(op, work.ranges)
     size, rows = Extents.of(left, right), left.shape[-2]
+    results = size.batch * size.rows * size.columns
+    whole = [access.type for access in work.accesses if work.ranges.hint(access.type.numel) == results]
+    widest = max((type_.dtype.itemsize for type_ in whole), default=0)
 
     def choice(likely_rows: int, *conditions: Condition) -> Choice:
-        tile, reason = choose_tile(left, right, replace(size, rows=likely_rows), work.target, op.tf32)
+        tile, reason = choose_tile(left, right, replace(size, rows=likely_rows), work.target, op.tf32, widest)
         when = plain(sympy.And(*conditions))
         return Choice("product", (tile.rows, tile.columns), tile.warps, reason, tile.extras, when)
 

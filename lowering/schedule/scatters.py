@@ -4,7 +4,7 @@ from ...dialects import prim
 from ...ir.ranges import exact_quotient
 from ...ir.symbolic import Size, product
 from ...ir.types import shape_of, type_of
-from ..heuristics import BANKS, NARROWEST_SERIAL, SERIAL_COLUMNS, SHARED_BYTES, bins_held, next_power_of_two, padded
+from ..heuristics import BANKS, NARROWEST_SERIAL, SERIAL_COLUMNS, bins_held, bytes_for_bins, next_power_of_two, padded
 from ..scatter.writes import columns_of
 from .choice import Choice, Workload, clamp, warps_for
 
@@ -46,10 +46,11 @@ def _serial(work: Workload, sweeps: list[prim.SweepOp]) -> Choice | None:
 
 def _bins(work: Workload, scatter: prim.ScatterOp) -> Choice:
     target, width = type_of(scatter.result), _row_width(work, scatter)
-    one_copy = padded(bins_held(work.ranges, target, 1)) * target.dtype.itemsize
+    room = bytes_for_bins(capability := work.target.capability)
+    one_copy = padded(bins_held(work.ranges, target, 1, capability)) * target.dtype.itemsize
     # Copies keep threads from waiting for each other, but two blocks on a processor hide more of memory's latency.
-    copies = clamp(next_power_of_two(SHARED_BYTES // (2 * one_copy) + 1) // 2, 1, BANKS)
-    resident = clamp(SHARED_BYTES // (copies * one_copy), 1, 2)
+    copies = clamp(next_power_of_two(room // (2 * one_copy) + 1) // 2, 1, BANKS)
+    resident = clamp(room // (copies * one_copy), 1, 2)
     warps = min(32 // resident, warps_for(next_power_of_two(work.rows // work.processors), 4) * 2)
     elements = 32 * warps * 8
     columns = 1 if width is None else min(next_power_of_two(work.ranges.hint(width)), elements)

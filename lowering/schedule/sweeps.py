@@ -13,6 +13,7 @@ from .choice import Choice, Workload, clamp, warps_for
 from .clusters import choose_cluster
 
 _ONE_ROUND = 256  # tiles of a split scan that the GPU holds at once
+_WIDEST = 8  # bytes of a value, or of an offset
 
 
 def choose_sweep(work: Workload) -> list[Choice]:
@@ -86,7 +87,8 @@ class _Sweep:
             item.is_store and item.step(work.ranges, ALONG) for item in work.main
         )
         warps = 32 if is_read_twice or work.rows < 2 * work.processors else 4
-        warps = clamp(next_power_of_two(work.length) // (64 * per_thread), 4, warps)
+        most = heuristics.largest_tile(work.target.capability, _WIDEST) // (32 * per_thread)
+        warps = clamp(next_power_of_two(work.length) // (64 * per_thread), 4, min(warps, most))
         return Choice("loop", (1, 32 * warps * per_thread), warps, reason, {"prefetch": 0 if is_read_twice else 2})
 
     def _scan_tile(self) -> int:

@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Callable
+from typing import cast
 
 from xdsl.dialects import scf
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, SSAValue
 
 from ...dialects import kernel, prim
+from ...dialects.program import target_of
 from ...ir.dtypes import DType, signed_int
 from ...ir.errors import StepwellError
 from ...ir.layout import span
@@ -35,7 +38,8 @@ class Bins(Strategy):
             raise StepwellError(f"@{op.sym_name} needs exactly one scatter whose strategy is bins", source_of(op))
         self.scatter, self.target = scatters[0], type_of(scatters[0].result)
         self.reach = span(self.target.shape, self.target.strides)
-        self.held = bins_held(self.indices.ranges, self.target, op.copies)
+        capability = target_of(cast(ModuleOp, op.parent_op())).capability
+        self.held = bins_held(self.indices.ranges, self.target, op.copies, capability)
         self._first = self._program_id()
         self._body = writer.stages[_LOOP] = Block(arg_types=[self._first.type])
         tile = writer.define(named(self._body.args[0], "tile"), _LOOP)
