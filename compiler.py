@@ -18,7 +18,7 @@ from .autotune import Autotune
 from .dialects import host, kernel, prim
 from .dialects.aten import AtenCallOp
 from .dialects.calls import CallOp
-from .dialects.program import DEFAULT_PROCESSORS, kernels_of, main_of, signature_of, top_level
+from .dialects.program import DEFAULT_PROCESSORS, kernels_of, main_of, signature_of, target_of, top_level
 from .dialects.text import make_context
 from .example_inputs import device_of_examples, sample_of_examples, to_device
 from .freeze import Freeze
@@ -349,7 +349,7 @@ def _emit_kernels(module: ModuleOp) -> dict[str, Kernel]:
     for name, op in kernels_of(module).items():
         if not isinstance(op, kernel.FuncOp):
             raise StepwellError(f"the pipeline ended before it tiled the kernel @{name}", source_of(op))
-        kernels[name] = Kernel(**emit_kernel(op))
+        kernels[name] = Kernel(**emit_kernel(op), target=target_of(module).capability)
     return kernels
 
 

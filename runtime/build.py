@@ -15,6 +15,7 @@ from .assembler import check_asms, without_packed_integers
 from .cache import cache_folder, write_entry
 from .cutedsl import ENTRY, toolchain
 from .cutedsl.objects import compile_object
+from .fitting import check_fit, naming_other_target, with_stages_that_fit
 from .parallel import build_each
 from .report import ALIGNMENT, Kernel
 from .wgmma import with_private_operands
@@ -62,12 +63,14 @@ def build(kernel: Kernel, arch: int, unaligned: tuple[int, ...] = ()) -> Binary:
     folder = _entry_folder(kernel, arch, unaligned)
     if binary := _read_entry(folder):
         return binary
-    check_asms(kernel, arch)
-    write_entry(folder / "kernel.py", kernel.source.encode())  # both back ends read a function's source from its file
-    if kernel.backend == "cutedsl":
-        binary = Binary(compile_object(kernel, folder / "kernel.py", arch, unaligned), ENTRY, toolchain=toolchain())
-    else:
-        binary = _compile(kernel, folder / "kernel.py", arch, unaligned)
+    write_entry(path := folder / "kernel.py", kernel.source.encode())  # both back ends read source from its file
+    with naming_other_target(kernel, arch):
+        check_asms(kernel, arch)
+        if kernel.backend == "cutedsl":
+            check_fit(kernel, arch, kernel.options.get("shared_bytes", 0))
+            binary = Binary(compile_object(kernel, path, arch, unaligned), ENTRY, toolchain=toolchain())
+        else:
+            binary = with_stages_that_fit(kernel, lambda staged: _compile(staged, path, arch, unaligned))
     write_entry(folder / "kernel.cubin", binary.cubin)
     record = {"launch": binary.launch_settings(), "checksum": _checksum(binary)}
     write_entry(folder / "kernel.json", json.dumps(record).encode())
@@ -132,6 +135,7 @@ def _compile(kernel: Kernel, path: Path, arch: int, unaligned: tuple[int, ...]) 
         raise StepwellError(f"Triton cannot build {kernel.name} for sm_{arch}: {reason}", str(path)) from error
 
     facts = compiled.metadata
+    check_fit(kernel, arch, facts.shared, facts.tmem_size or 0)
     if facts.global_scratch_size or facts.profile_scratch_size:
         raise StepwellError(f"{kernel.name} needs Triton's scratch memory, which Stepwell does not provide", str(path))
     entry = re.search(r"\.entry\s+[\w$]+\s*\(([^)]*)\)", compiled.asm["ptx"])

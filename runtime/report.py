@@ -21,6 +21,7 @@ class Kernel:
     options: dict[str, Any] = field(repr=False)
     asms: list[dict[str, Any]] = field(default_factory=list, repr=False)  # the user's, for `check_asms`
     template: dict[str, Any] | None = field(default=None, repr=False, compare=False)  # the user's file, for errors
+    target: int | None = field(default=None, repr=False, compare=False)  # the architecture that it was scheduled for
 
 
 @dataclass

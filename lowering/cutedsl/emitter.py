@@ -55,7 +55,7 @@ def emit_kernel(function: kernel.FuncOp) -> dict[str, Any]:
         "source": file.text(*parts),
         "signature": signature,
         "asms": asms_in(function),
-        "options": {"registers": function.registers},
+        "options": {"registers": function.registers, "shared_bytes": printer.shared.size},
     }
 
 
