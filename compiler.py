@@ -285,7 +285,7 @@ def _set_target(module: ModuleOp, device: torch.device | None, options: Options)
         card = torch.cuda.get_device_properties(device)
         target.processors, target.memory = card.multi_processor_count, card.total_memory
         target.capability = architecture_of(device)
-    elif not written and cutedsl_version() and torch.cuda.is_available():  # which is where its kernels can run
+    elif not written and torch.cuda.is_available():  # which is where its kernels can run
         target.capability = architecture_of(usable_device("cuda"))
     target.capability = options.arch or target.capability
     if options.backend != "auto":
