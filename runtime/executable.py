@@ -3,6 +3,7 @@
 import hashlib
 import linecache
 import operator
+import threading
 import time
 import warnings
 from collections.abc import Callable
@@ -125,6 +126,7 @@ class Executable:
         self._precedent: _Precedent | None = None
         self._apart_at: object = None
         self._has_warned = False
+        self._preparing = threading.Lock()  # threads that make their first calls together must share what those set up
         # Where the best kernels depend on data that no example showed: compiles again, for a call's arguments.
         self.recompile: Callable[[list[Any], torch.device], Executable] | None = None
 
@@ -156,7 +158,7 @@ class Executable:
         device, inputs, sizes = self.host.check_inputs(args, kwargs, self.weights.device or self.device)
         if self.recompile is not None:
             return self._first_call(device, inputs, args, kwargs)
-        placement = self._placements.get(device) or self._place(device)
+        placement = self._placements.get(device) or self._place_once(device)
         if torch.is_autocast_enabled(placement.kind):  # tracing fixed the dtypes
             with torch.autocast(placement.kind, enabled=False):
                 results = self._run(placement, inputs, sizes)
@@ -166,13 +168,16 @@ class Executable:
         return outputs if self._rebuild_outputs is None else self._rebuild_outputs(outputs)
 
     def _first_call(self, device: torch.device, inputs: list[Any], args: Any, kwargs: Any) -> Any:
-        recompile, self.recompile = self.recompile, None
         is_capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-        if recompile is not None and device.type != "meta" and not is_capturing:
-            with torch.autocast(device.type, enabled=False):
-                other = recompile(self.weights.on(device) + inputs, device)
-            self.compiled, self.host = other.compiled, other.host
-            vars(self.report).update(vars(other.report), timings=self.report.timings | other.report.timings)
+        with self._preparing:
+            try:
+                if self.recompile is not None and device.type != "meta" and not is_capturing:
+                    with torch.autocast(device.type, enabled=False):
+                        other = self.recompile(self.weights.on(device) + inputs, device)
+                    self.compiled, self.host = other.compiled, other.host
+                    vars(self.report).update(vars(other.report), timings=self.report.timings | other.report.timings)
+            finally:
+                self.recompile = None
         return self(*args, **kwargs)
 
     def _run(
@@ -184,11 +189,12 @@ class Executable:
         sets_precedent: bool = False,
     ) -> list[Any]:
         host = self.host
-        given = self.weights.on(placement.device) + inputs
+        weights = self.weights.on(placement.device)
+        given = weights + inputs
         try:
             if host.WRITTEN:
                 self._check_written_are_apart(given, sizes if are_arranged else None)
-            weights = self.weights.arranged()
+            weights = self.weights.arranged(weights)
             arranged = inputs if are_arranged else host.arrange_inputs(*inputs, *sizes)
         except LayoutError as error:
             return self._run_as_imported(given, placement.device, error)
@@ -222,6 +228,10 @@ class Executable:
             warnings.warn(f"{error}; such calls run the traced ops in eager PyTorch instead", stacklevel=5)
         detached = [value.detach() if isinstance(value, torch.Tensor) else value for value in arguments]
         return self.compiled.aten.run(detached, device)
+
+    def _place_once(self, device: torch.device) -> _Placement:
+        with self._preparing:
+            return self._placements.get(device) or self._place(device)
 
     def _place(self, device: torch.device) -> _Placement:
         engine = self.engine_for(device)

@@ -8,6 +8,8 @@ import torch
 from ..ir.errors import StepwellError
 from .report import ALIGNMENT
 
+_ROW_WORDS = ALIGNMENT // 4  # so that each flag is aligned as kernels assume
+
 # Never freed: a kernel in flight, or in a CUDA graph, may set a flag after its program is gone.
 _pinned: list[torch.Tensor] = []
 
@@ -21,9 +23,10 @@ class FaultFlags:
     def __init__(self, faults: Sequence[tuple[str, str | None]]) -> None:
         """`faults` holds the message and source line of each flag."""
         self._faults = faults
-        memory = pinned_words(len(faults), ALIGNMENT // 4)
+        memory = pinned_words(len(faults), _ROW_WORDS)
         self.flags = [row[:1] for row in memory]
         self._memory = memory
+        self._words = (ctypes.c_int32 * memory.numel()).from_address(memory.data_ptr())
         self._bytes = (ctypes.c_char * memory.nbytes).from_address(memory.data_ptr())
         self._all_clear = self._bytes.raw
 
@@ -31,9 +34,9 @@ class FaultFlags:
         return self._bytes.raw != self._all_clear
 
     def raise_and_clear(self) -> None:
-        """Raises the error of the first flag that is set, if any is. No kernel may still be running."""
-        words = (ctypes.c_int32 * self._memory.numel()).from_buffer_copy(self._bytes)[:: ALIGNMENT // 4]
-        self._bytes.raw = self._all_clear
-        for word, fault in zip(words, self._faults):
-            if word:
-                raise StepwellError(*fault)
+        """Raises the error of the first flag that is set, if any is."""
+        raised = [number for number in range(len(self._faults)) if self._words[number * _ROW_WORDS]]
+        for number in raised:  # and no other, which another thread's kernel may be setting now
+            self._words[number * _ROW_WORDS] = 0
+        if raised:
+            raise StepwellError(*self._faults[raised[0]])

@@ -1,5 +1,6 @@
 """A program's weights, checked against their types and laid out as its kernels expect."""
 
+import threading
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -30,19 +31,20 @@ class Weights:
         self._roaming = [position for position, type_ in enumerate(types) if type_[4] is None]
         self.device = self.tensors[self._roaming[0]].device if self._roaming else None
         self._checked: tuple[torch.device | None, list[int], list[Tensor], list[int]] = (None, [], [], [])
+        self._moving = threading.Lock()  # threads may call on different devices
 
     def on(self, device: torch.device) -> list[Tensor]:
         """The weights as they lie in memory, without autograd history."""
         checked_device, addresses, detached, _ = self._checked
         # `module.to(...)` and `parameter.data = ...` give the same tensor other memory, dtype or device.
         if device != checked_device or list(map(Tensor.data_ptr, self.tensors)) != addresses:
-            return self._check(device)
+            with self._moving:
+                return self._check(device)
         return detached
 
-    def arranged(self) -> list[Tensor]:
-        """The weights that `on` last gave, with the strides in their types. A kept copy would go stale, so none is."""
-        _, _, detached, misfits = self._checked
-        if misfits:
+    def arranged(self, detached: list[Tensor]) -> list[Tensor]:
+        """The weights that `on` gave, with the strides in their types. A kept copy would go stale, so none is."""
+        if misfits := self._checked[-1]:
             detached = list(detached)
             for position in misfits:
                 _, _, _, strides, _, fixed = self._types[position]
