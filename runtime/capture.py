@@ -60,7 +60,9 @@ class Lane:
         self._workspaces = Pool(device)
         # Not one of PyTorch's, which it also hands to others. The default stream cannot be captured.
         self._recorder = c_void_p()
-        self._driver.check(self._driver.library.cuStreamCreate(pointer(self._recorder), _NON_BLOCKING), "make a stream")
+        with self._driver.inside(self._context):  # which this thread lacks if only others have used CUDA
+            status = self._driver.library.cuStreamCreate(pointer(self._recorder), _NON_BLOCKING)
+        self._driver.check(status, "make a stream")
 
     def has_room_for(self, peak_bytes: int) -> bool:
         if torch.cuda.get_allocator_backend() != "native" or not torch.cuda.memory_reserved(self._device):
