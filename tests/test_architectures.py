@@ -100,7 +100,7 @@ KINDS = {  # the GPU that is hardest for it, and what gives its function, inputs
     "attention of 64": (120, lambda: attention(64)),
     "attention of 128": (100, lambda: attention(128)),
     "attention of 256": (86, lambda: attention(256)),
-    "attention in f32": (None, lambda: attention(128, F32)),
+    "attention in f32": (100, lambda: attention(128, F32)),
     "attention in CuteDSL": (90, lambda: attention(64, options=CUTEDSL)),
     "template in CuteDSL": (100, lambda: (*example("softmax_template")["program"](), CUTEDSL)),
     "inline asm": (89, lambda: (example("fp8_quantisation")["quantise"], (blank(64, 4096),), {})),

@@ -11,7 +11,7 @@ from ...dialects.attention import TEMPLATE_ROWS, AttentionOp
 from ...dialects.program import ranges_of, target_of
 from ...ir.builder import Builder, erase_unused
 from ...ir.dtypes import DType
-from ...ir.hardware import shared_bytes_of
+from ...ir.hardware import WITH_TENSOR_MEMORY, shared_bytes_of
 from ...ir.op import source_of
 from ...ir.ranges import Ranges
 from ...ir.remarks import remark
@@ -87,6 +87,8 @@ def _choose_tile(op: AttentionOp, rows: int, ranges: Ranges, target: host.Target
         tile = [128, 128] if is_plain else [64, 64]
     else:
         tile = [128, 64]
+    if is_f32 and target.capability in WITH_TENSOR_MEMORY:
+        tile[0] = 32  # from 64 rows on, Triton 3.6 would keep the products of all parts there, which do not fit
     tile = [min(size, max(next_power_of_two(extent), 16)) for size, extent in zip(tile, (rows, keys))]
     tile = [min(size, block & -block) for size, block in zip(tile, op.block or tile)]
 
