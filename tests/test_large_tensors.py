@@ -6,6 +6,7 @@ The memory is mapped but never reserved, so only the pages that a test touches e
 import dataclasses
 import math
 import mmap
+from contextlib import suppress
 
 import pytest
 import torch
@@ -27,8 +28,10 @@ _NO_RESERVE = 0x4000
 
 def untouched(*shape, dtype=BF16):
     """Zeros."""
-    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE
-    return torch.frombuffer(mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags), dtype=dtype).view(shape)
+    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
+    with suppress(OSError):  # where there are no huge pages to refuse
+        memory.madvise(mmap.MADV_NOHUGEPAGE)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)
 
 
 def far_apart(*shape, dim=0, dtype=BF16):
