@@ -22,7 +22,7 @@ from .wgmma import with_private_operands
 
 WARP_SIZE = 32
 # LLVM ends the process at an architecture that it does not know.
-ARCHITECTURES = (70, 75, 80, 86, 87, 89, 90, 100, 101, 103, 110, 120, 121)
+ARCHITECTURES = (70, 75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121)
 
 _FIXED_OPTIONS = {"enable_reflect_ftz": False}  # eager keeps denormals in its math functions
 _ENTRY_FORMAT = 3
