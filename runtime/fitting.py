@@ -53,6 +53,6 @@ def naming_other_target(kernel: Kernel, arch: int) -> Iterator[None]:
         yield
     except StepwellError as error:
         if kernel.target not in (None, arch):
-            how = f"compile it on such a GPU, or with `stepwell compile --arch sm_{arch}`"
-            error.args = (f"{error}\nThe program was compiled for sm_{kernel.target}. For sm_{arch}, {how}.",)
+            how = f"compile on such a GPU, or with `stepwell compile --arch sm_{arch}`"
+            error.args = (f"{error}\nThe kernels were chosen for sm_{kernel.target}. To choose for sm_{arch}, {how}.",)
         raise

@@ -164,7 +164,7 @@ def test_an_artifact_for_hopper_builds_elsewhere_or_says_why_not(make, arch, rea
     loaded = stepwell.load(tmp_path / "saved")
     if reason is None:
         return check_fits(loaded, arch)
-    with pytest.raises(StepwellError, match=rf"(?s){reason}.*compiled for sm_90.*--arch sm_{arch}"):
+    with pytest.raises(StepwellError, match=rf"(?s){reason}.*chosen for sm_90.*--arch sm_{arch}"):
         loaded.build(arch)
 
 

@@ -449,7 +449,7 @@ def test_the_assemblers_error_has_the_line_and_the_asm(text, arch, message, capf
     with pytest.raises(StepwellError, match=message) as caught:
         compiled.build(arch)
     assert caught.value.source == line
-    assert str(caught.value).endswith(text)
+    assert str(caught.value).partition("\nThe kernels were chosen for")[0].endswith(text)
     assert capfd.readouterr() == ("", "")
 
 
