@@ -4,7 +4,6 @@ import hashlib
 import json
 import zlib
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,6 @@ from . import torch_api
 from .dialects.calls import CallOp
 from .dialects.template import TEMPLATE_CALLEE
 from .dialects.text import print_module
-from .ir.errors import StepwellError
 from .ir.passes import pipeline_text
 from .ir.remarks import Remark
 from .lowering.pipeline import PASSES
@@ -64,8 +62,7 @@ def write_program(entry: Path, host_source: str, kernels: dict[str, Kernel], rep
         "fallbacks": report.fallbacks,
         "remarks": [asdict(remark) for remark in report.remarks],
     }
-    with suppress(StepwellError):  # the program is compiled all the same
-        write_entry(entry, zlib.compress(json.dumps(record).encode(), 1))  # which also holds a checksum
+    write_entry(entry, zlib.compress(json.dumps(record).encode(), 1))  # which also holds a checksum
 
 
 def read_program_entry(entry: Path) -> tuple[str, dict[str, Kernel], Report] | None:

@@ -5,6 +5,8 @@ file's metadata, so other programs can still read the file, and files that they 
 """
 
 import json
+import os
+import re
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from os import PathLike
 from pathlib import Path
@@ -14,6 +16,7 @@ import torch
 
 from .ir.errors import StepwellError
 from .tensor_memory import copy_with_strides, identity_of
+from .whole_files import replacing
 
 _METADATA_KEY = "stepwell"
 _NATIVE_DTYPES = {
@@ -23,6 +26,15 @@ _NATIVE_DTYPES = {
 
 
 def save_tensors(tensors: Mapping[str, torch.Tensor], path: str | PathLike[str]) -> None:
+    try:
+        with replacing(path) as (draft,):
+            write_tensors(tensors, draft)
+    except OSError as error:
+        raise StepwellError(f"cannot write this file: {error.strerror}", str(path)) from None
+
+
+def write_tensors(tensors: Mapping[str, torch.Tensor], path: Path) -> None:
+    """Into a new file, which is part of a draft."""
     from safetensors import SafetensorError  # here, since an artifact runs without it
     from safetensors.torch import save_file
 
@@ -31,7 +43,7 @@ def save_tensors(tensors: Mapping[str, torch.Tensor], path: str | PathLike[str])
     first_names: dict[Hashable, str] = {}
     for name, tensor in tensors.items():
         if tensor.layout is not torch.strided or tensor.is_meta:
-            raise StepwellError(f"cannot save '{name}': it is not a dense tensor with data", str(path))
+            raise StepwellError(f"cannot save '{name}': it is not a dense tensor with data")
         note = notes[name] = {}
         if (first := first_names.setdefault(identity_of(tensor), name)) != name:
             note["same_as"] = first
@@ -42,10 +54,15 @@ def save_tensors(tensors: Mapping[str, torch.Tensor], path: str | PathLike[str])
         if tensor.dtype not in _NATIVE_DTYPES:
             note |= {"dtype": str(tensor.dtype).removeprefix("torch."), "shape": tensor.shape}
             stored[name] = stored[name].view(-1).view(torch.uint8)
+    path.touch()
+    mode = path.stat().st_mode  # the library would let nobody else read it
     try:
-        save_file(stored, Path(path), {_METADATA_KEY: json.dumps(notes)})
-    except (OSError, SafetensorError) as error:
-        raise StepwellError(f"cannot write this file: {error}", str(path)) from None
+        save_file(stored, path, {_METADATA_KEY: json.dumps(notes)})
+    except SafetensorError as error:
+        code = int(found[1]) if (found := re.search(r"os error (\d+)", str(error))) else None
+        raise OSError(code, os.strerror(code) if code else str(error), str(path)) from None
+    if path.stat().st_mode != mode:
+        path.chmod(mode)
 
 
 def load_tensors(path: str | PathLike[str]) -> dict[str, torch.Tensor]:

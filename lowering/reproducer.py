@@ -10,6 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from ..dialects.text import print_module
 from ..ir.errors import StepwellError
+from ..whole_files import write_whole
 
 
 def with_heading(module: ModuleOp, *lines: str) -> str:
@@ -32,6 +33,6 @@ def saving_reproducer(module: ModuleOp, flags: Sequence[str], cache: Path) -> It
             path = cache / "reproducers" / digest / "program.mlir"
             command = shlex.join(["stepwell", "bisect", str(path), *flags])
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(with_heading(module, f"{type(error).__name__}: {error}"[:500], command), encoding="utf-8")
+            write_whole(path, with_heading(module, f"{type(error).__name__}: {error}"[:500], command))
             error.add_note(f"This is a fault in Stepwell or in a custom pass. To reproduce and reduce it:\n  {command}")
         raise

@@ -14,8 +14,6 @@ An artifact is code, and loading it runs that code. The checksums find damage, n
 
 import json
 import os
-import shutil
-import uuid
 import zlib
 from collections.abc import Callable
 from dataclasses import asdict
@@ -27,7 +25,8 @@ import torch
 
 from ..ir.errors import StepwellError
 from ..ir.remarks import Remark
-from ..tensor_files import load_tensors, save_tensors
+from ..tensor_files import load_tensors, write_tensors
+from ..whole_files import recover, replacing
 from .build import Binary
 from .executable import Compiled, Executable
 from .levels import Level
@@ -48,24 +47,16 @@ def is_artifact(path: str | PathLike[str]) -> bool:
 
 
 def save(executable: Executable, path: str | PathLike[str]) -> None:
-    """Writes the folder beside its place and then renames it, so that a failure leaves what was there."""
-    folder = Path(path).resolve()
-    draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}") if folder.name else folder
-    replaced = draft.parent / f"{draft.name}.old"
+    """A failure or a kill leaves what was there."""
+    folder = Path(os.path.realpath(path))
     try:
+        recover(folder)
         if folder.exists() and not is_artifact(folder) and (not folder.is_dir() or any(folder.iterdir())):
             raise StepwellError("this exists and is not a Stepwell artifact, so it is left alone", str(path))
-        (draft / "kernels").mkdir(parents=True)
-        try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(folder) as (draft,):
+            (draft / "kernels").mkdir(parents=True)
             _write(executable, draft)
-            if folder.exists():
-                folder.rename(replaced)
-            draft.rename(folder)
-        finally:
-            if replaced.exists() and not folder.exists():
-                replaced.rename(folder)
-            shutil.rmtree(draft, ignore_errors=True)
-            shutil.rmtree(replaced, ignore_errors=True)
     except OSError as error:
         raise StepwellError(f"cannot write the artifact: {error.strerror}", os.fspath(path)) from None
 
@@ -80,7 +71,7 @@ def _write(executable: Executable, folder: Path) -> None:
     write_runtime(folder / "runtime.zip", [kernel.source for kernel in compiled.kernels.values()])
     # A file keeps ties, but no other sharing of memory, and a program that writes to its weights would notice.
     executable.check_no_overlap(weights.tensors, [at for at in executable.host.WRITTEN if at < len(weights.tensors)])
-    save_tensors(dict(zip(weights.names, weights.tensors)), folder / "weights.safetensors")
+    write_tensors(dict(zip(weights.names, weights.tensors)), folder / "weights.safetensors")
 
     contents = {
         "kernels": [_write_kernel(compiled, position, folder) for position in range(len(compiled.kernels))],
@@ -118,7 +109,7 @@ def _write_examples(executable: Executable, folder: Path) -> dict[str, Any] | No
     _, inputs, _ = executable.host.check_inputs(*executable.example_inputs, executable.device)
     values = {str(position): value for position, value in enumerate(inputs, len(executable.weights.names))}
     tensors = {key: value for key, value in values.items() if isinstance(value, torch.Tensor)}
-    save_tensors(tensors, folder / "inputs.safetensors")
+    write_tensors(tensors, folder / "inputs.safetensors")
     return {key: value for key, value in values.items() if key not in tensors}
 
 
@@ -137,6 +128,8 @@ def _file_checksum(path: Path) -> int:
 def load(path: str | PathLike[str], *, cuda_graphs: bool = True) -> Executable:
     """Reads what `Executable.save` wrote. Kernels are built from their source for a GPU that has no cubins there."""
     folder = Path(path)
+    if not folder.exists():
+        recover(folder)
     return _open(folder, _read_manifest(folder), load_tensors, cuda_graphs)
 
 

@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from ..ir.errors import StepwellError
+from ..whole_files import scratch_folder
 from .assembler import check_asms, without_packed_integers
 from .cache import cache_folder, write_entry
 from .cutedsl import ENTRY, toolchain
 from .cutedsl.objects import compile_object
 from .parallel import build_each
 from .report import ALIGNMENT, Kernel
+from .triton_cache import private_triton_cache
 from .wgmma import with_private_operands
 
 WARP_SIZE = 32
@@ -63,14 +65,20 @@ def build(kernel: Kernel, arch: int, unaligned: tuple[int, ...] = ()) -> Binary:
     if binary := _read_entry(folder):
         return binary
     check_asms(kernel, arch)
-    write_entry(folder / "kernel.py", kernel.source.encode())  # both back ends read a function's source from its file
-    if kernel.backend == "cutedsl":
-        binary = Binary(compile_object(kernel, folder / "kernel.py", arch, unaligned), ENTRY, toolchain=toolchain())
-    else:
-        binary = _compile(kernel, folder / "kernel.py", arch, unaligned)
-    write_entry(folder / "kernel.cubin", binary.cubin)
+    try:
+        with scratch_folder() as scratch:
+            path = folder / "kernel.py"  # both back ends read a function's source from its file
+            if not write_entry(path, kernel.source.encode()):
+                (path := scratch / path.name).write_bytes(kernel.source.encode())
+            if kernel.backend == "cutedsl":
+                binary = Binary(compile_object(kernel, path, arch, unaligned), ENTRY, toolchain=toolchain())
+            else:
+                binary = _compile(kernel, path, arch, unaligned, scratch)
+    except OSError as error:
+        raise StepwellError(f"cannot build {kernel.name} in the temporary folder: {error}; set TMPDIR") from error
     record = {"launch": binary.launch_settings(), "checksum": _checksum(binary)}
-    write_entry(folder / "kernel.json", json.dumps(record).encode())
+    if write_entry(folder / "kernel.cubin", binary.cubin):
+        write_entry(folder / "kernel.json", json.dumps(record).encode())
     return binary
 
 
@@ -106,7 +114,7 @@ def _read_entry(folder: Path) -> Binary | None:
         return None
 
 
-def _compile(kernel: Kernel, path: Path, arch: int, unaligned: tuple[int, ...]) -> Binary:
+def _compile(kernel: Kernel, path: Path, arch: int, unaligned: tuple[int, ...], scratch: Path) -> Binary:
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
@@ -122,11 +130,14 @@ def _compile(kernel: Kernel, path: Path, arch: int, unaligned: tuple[int, ...]) 
         source = ASTSource(namespace[kernel.name], kernel.signature, attrs=promises)
         target = GPUTarget("cuda", arch, WARP_SIZE)
         options = kernel.options | _FIXED_OPTIONS
-        compiled: Any = triton.compile(source, target=target, options=options)
-        if (ptx := with_private_operands(without_packed_integers(compiled.asm["ptx"]))) != compiled.asm["ptx"]:
-            write_entry(path.with_suffix(".ptx"), ptx.encode())
-            options |= {"ir_override": str(path.with_suffix(".ptx"))}
-            compiled = triton.compile(source, target=target, options=options)
+        with private_triton_cache(scratch):
+            compiled: Any = triton.compile(source, target=target, options=options)
+            if (ptx := with_private_operands(without_packed_integers(compiled.asm["ptx"]))) != compiled.asm["ptx"]:
+                (scratch / "mended.ptx").write_bytes(ptx.encode())
+                options |= {"ir_override": str(scratch / "mended.ptx")}
+                compiled = triton.compile(source, target=target, options=options)
+    except OSError:
+        raise
     except Exception as error:
         reason = str(error).strip().rpartition("\n")[2] or type(error).__name__
         raise StepwellError(f"Triton cannot build {kernel.name} for sm_{arch}: {reason}", str(path)) from error

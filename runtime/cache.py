@@ -3,14 +3,15 @@
 Each file or folder directly under one of its sections is an entry. The least recently used go once it is too large.
 """
 
+import logging
 import os
 import shutil
 import time
-import uuid
 from contextlib import suppress
 from pathlib import Path
 
 from ..ir.errors import StepwellError
+from ..whole_files import write_whole
 
 _SECTIONS = ("programs", "kernels", "tuning")
 _DEFAULT_MEGABYTES = 2048
@@ -18,11 +19,16 @@ _TALLY_UNIT = 4096  # bytes written for each byte of the tally, and the least th
 _SLACK = 1 / 8  # of the limit: so much is written between two trimmings
 _IN_USE_SECONDS = 600  # another process may still be building an entry that is younger
 
+_unwritable: dict[Path, OSError] = {}  # the caches that a warning has named
+
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("STEPWELL_CACHE_DIR"):
         return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stepwell"
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stepwell"
+    except RuntimeError:  # a user with no home, as in some containers, has no cache
+        return Path(os.devnull)
 
 
 def _limit() -> int:
@@ -32,22 +38,21 @@ def _limit() -> int:
     return int(text) << 20
 
 
-def write_entry(path: Path, content: bytes) -> None:
-    draft, limit = path.with_name(f".{path.name}.{uuid.uuid4().hex}"), _limit()
+def write_entry(path: Path, content: bytes) -> bool:
+    """Whether it could be written. Programs work without a cache, so a failure is only a warning, and only once."""
+    limit = _limit()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            draft.write_bytes(content)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-        is_due = _tally(len(content)) > limit * _SLACK
+        write_whole(path, content, durable=False)  # readers check what they read
     except OSError as error:
-        raise StepwellError(
-            f"cannot write to the kernel cache {cache_folder()} ({error.strerror}); set STEPWELL_CACHE_DIR"
-        ) from None
-    if is_due:
-        _trim(int(limit * (1 - _SLACK)))
+        if _unwritable.setdefault(cache_folder(), error) is error:
+            message = "stepwell: cannot write to the cache %s (%s), so new work is not kept; set STEPWELL_CACHE_DIR"
+            logging.getLogger("stepwell").warning(message, cache_folder(), error.strerror)
+        return False
+    with suppress(OSError):
+        if _tally(len(content)) > limit * _SLACK:
+            _trim(int(limit * (1 - _SLACK)))
+    return True
 
 
 def _tally(size: int) -> int:

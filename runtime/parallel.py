@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import cache
 from importlib import import_module
 from typing import TypeVar
@@ -42,16 +42,17 @@ def build_each(build: Callable[[Item], Built], items: Iterable[Item]) -> list[Bu
     pauses_collection = _PARSER_IS_FRAGILE and gc.isenabled()
     if pauses_collection:
         gc.disable()
-    items = list(items)
+    items, pool = list(items), ThreadPoolExecutor(os.cpu_count())
     try:
-        with progress("building kernels", len(items)) as advance, ThreadPoolExecutor(os.cpu_count()) as pool:
+        with progress("building kernels", len(items)) as advance:
             futures = [pool.submit(build, item) for item in items]
-            for future in futures:
-                future.add_done_callback(lambda _: advance(""))
-            try:
-                return [future.result() for future in futures]
-            finally:
-                pool.shutdown(cancel_futures=True)
+            for future in as_completed(futures):
+                if future.exception():
+                    break
+                advance("")
+            pool.shutdown(cancel_futures=True)
+            return [future.result() for future in futures]  # the first failure comes before any that is cancelled
     finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C does not wait for the builds under way
         if pauses_collection:
             gc.enable()

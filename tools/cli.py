@@ -5,11 +5,13 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
 from ..ir.errors import StepwellError
+from .interrupts import ending_at_interrupt
 
 _PROGRAM_HELP = "a .pt2, a .mlir at any level, a saved artifact, or file.py:function returning a program and its inputs"
 
@@ -146,24 +148,35 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = build_parser().parse_args(argv)
+    """With `argv`, it is called by another program, whose process is not this command's to end."""
+    with ending_at_interrupt() if argv is None else nullcontext():
+        return _run(build_parser().parse_args(argv))
+
+
+def _run(arguments: argparse.Namespace) -> int:
     try:
         arguments.passes = import_module(".pipelines", __package__).chosen_passes(arguments)
         status = import_module(f".commands.{arguments.command}", __package__).main(arguments)
         sys.stdout.flush()
         return status
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_output()
         return 141
-    except KeyboardInterrupt:
-        return 130
     except StepwellError as error:
         message = str(error)
     except OSError as error:
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
-    sys.stdout.flush()
+    try:
+        sys.stdout.flush()
+    except OSError:  # such as a full disk
+        _drop_output()
     print(f"stepwell: error: {message}", file=sys.stderr)
     return 1
+
+
+def _drop_output() -> None:
+    """Or Python would try again to write it as it ends."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 if __name__ == "__main__":

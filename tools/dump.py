@@ -1,6 +1,7 @@
 """The folder that `--dump-ir` writes: the IR after each pass, and the tensors that any of those files runs on."""
 
 import re
+from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
 
@@ -12,7 +13,8 @@ from ..ir.passes import AfterPass
 from ..lowering.importer import Program
 from ..lowering.pipeline import PASSES
 from ..lowering.reproducer import with_heading
-from ..tensor_files import save_tensors
+from ..tensor_files import write_tensors
+from ..whole_files import replacing, write_whole
 from .arguments import Call, input_positions
 
 IMPORT_FILE = "00-import.mlir"
@@ -21,15 +23,13 @@ _HEADING = "{}, from a Stepwell dump"
 
 def start_dump(folder: Path, program: Program, call: Call | None) -> AfterPass:
     """Writes the program as it is now, and returns the hook that writes it after each pass."""
-    for stale in filter(_is_from_a_dump, folder.glob("[0-9][0-9]-*.mlir")):  # they would pass for part of this one
-        stale.unlink()
-    save_inputs(folder, program, call)
+    stale = list(filter(_is_from_a_dump, folder.glob("[0-9][0-9]-*.mlir")))  # they would pass for part of this one
+    save_program(folder / IMPORT_FILE, with_heading(program.module, _HEADING.format(IMPORT_FILE)), program, call, stale)
 
     def write(name: str, module: ModuleOp) -> None:
-        (folder / name).write_text(with_heading(module, _HEADING.format(name)), encoding="utf-8")
+        write_whole(folder / name, with_heading(module, _HEADING.format(name)), durable=False)  # it replaces nothing
 
     numbers = count(1)
-    write(IMPORT_FILE, program.module)
     return lambda step, module: write(f"{next(numbers):02}-{re.sub(r'[^A-Za-z0-9_-]', '-', step.name)}.mlir", module)
 
 
@@ -39,15 +39,17 @@ def _is_from_a_dump(path: Path) -> bool:
         return path.stem[3:] in PASSES or file.readline().strip() == f"// {_HEADING.format(path.name)}"
 
 
-def save_inputs(folder: Path, program: Program, call: Call | None) -> None:
-    """Writes the weights and inputs where any IR text in `folder` finds them."""
-    folder.mkdir(parents=True, exist_ok=True)
-    save_tensors(program.weights, folder / "weights.safetensors")
-    if call is None:
-        (folder / "inputs.safetensors").unlink(missing_ok=True)
-    else:
+def save_program(path: Path, text: str, program: Program, call: Call | None, stale: Sequence[Path] = ()) -> None:
+    """Writes IR text, and beside it the weights and inputs. Nothing is replaced or removed until all are written."""
+    files, inputs_path = {path.with_name("weights.safetensors"): program.weights}, path.with_name("inputs.safetensors")
+    if call is not None:
         inputs = input_positions(signature_of(program.module).inputs, call)
-        save_tensors({str(key): as_tensor(value) for key, value in inputs.items()}, folder / "inputs.safetensors")
+        files[inputs_path] = {str(key): as_tensor(value) for key, value in inputs.items()}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(*files, path, removing=[*stale, *[inputs_path] * (call is None)]) as drafts:
+        for tensors, draft in zip(files.values(), drafts):
+            write_tensors(tensors, draft)
+        drafts[-1].write_bytes(text.encode())
 
 
 def as_tensor(value: torch.Tensor | float) -> torch.Tensor:

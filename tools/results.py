@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..whole_files import write_whole
+
 EAGER, COMPILED = "eager", "torch.compile"
 _ROW = "{:<25} {:>9} {:>9} {:>13} {:>26} {:>8} {:>6} {:>8} {:>7}  {}"
 
@@ -86,4 +88,4 @@ def _target_cell(result: Result) -> str:
 def write_json(path: Path, machine: dict[str, Any], results: Sequence[Result]) -> None:
     derived = ("floor_share", "speedup", "target_met")
     rows = [asdict(result) | {name: getattr(result, name) for name in derived} for result in results]
-    path.write_text(json.dumps({"machine": machine, "results": rows}, indent=2) + "\n")
+    write_whole(path, json.dumps({"machine": machine, "results": rows}, indent=2) + "\n")

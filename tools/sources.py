@@ -1,5 +1,6 @@
 """What a command's PROGRAM names, and the options that it is compiled with."""
 
+import os
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -23,6 +24,7 @@ from ..lowering.reproducer import saving_reproducer
 from ..runtime.artifact import load
 from ..runtime.cache import cache_folder
 from ..runtime.executable import Executable
+from ..whole_files import recover
 from .arguments import Call
 from .dump import IMPORT_FILE, start_dump
 from .inputs import choose_inputs, random_weights
@@ -48,7 +50,9 @@ def open_program(name: str, trust: bool = False) -> Source:
         program, inputs, dynamic_shapes = call_builder(path, "" if name.endswith(".py") else function_name)
         is_function = callable(program) and not isinstance(program, torch.export.ExportedProgram)
         return Source(path, read_program(program, inputs, dynamic_shapes), program if is_function else None)
-    if Path(name).is_dir():
+    if not os.path.exists(name):
+        recover(name)  # an artifact that a killed save had moved aside
+    if os.path.isdir(name):
         return _open_artifact(Path(name))
     return Source(Path(name), read_program(name, trust=trust))
 

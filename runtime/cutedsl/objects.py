@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ...ir.errors import StepwellError
+from ...whole_files import scratch_folder
 from ..report import ALIGNMENT, Kernel
 from . import ENTRY, OLDEST_ARCHITECTURE
 
@@ -33,7 +34,7 @@ def compile_object(kernel: Kernel, path: Path, arch: int, unaligned: tuple[int, 
     options = f"--enable-tvm-ffi --gpu-arch sm_{arch}{'a' * (arch >= 90)} {flags}"
     if registers := kernel.options.get("registers"):
         options += f" --ptxas-options '--maxrregcount={registers} --override-directive-values'"
-    with _lock, tempfile.TemporaryDirectory() as folder:
+    with _lock, scratch_folder() as folder:
         from cutlass import cute
 
         try:
@@ -46,7 +47,7 @@ def compile_object(kernel: Kernel, path: Path, arch: int, unaligned: tuple[int, 
         except Exception as error:
             message = f"CuteDSL cannot build {kernel.name} for sm_{arch}: {_reason(error)}"
             raise StepwellError(message, _place_of(error, kernel, path)) from error
-        target = Path(folder) / "kernel.o"
+        target = folder / "kernel.o"
         compiled.export_to_c(str(target), ENTRY, **_for_any_processor(compiled.export_to_c))
         return target.read_bytes()
 

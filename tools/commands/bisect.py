@@ -15,7 +15,7 @@ from ..arguments import main_arguments
 from ..bisect.reduce import Case, shrink
 from ..bisect.search import CODE, GIVEN, Departure, Search
 from ..devices import choose_device
-from ..dump import save_inputs
+from ..dump import save_program
 from ..pipelines import repeating_flags
 from ..sources import aten_program, open_on_device, options_from
 from ..summary import show
@@ -88,8 +88,8 @@ def _reduce(case: Case, departure: Departure, options: Options, device: torch.de
         return departure.is_like(search.run(only=departure.stage)) and departure.is_like(search.run())
 
     def save(found: Case) -> None:
-        save_inputs(arguments.output, found.program, found.program.example_inputs)
-        path.write_text(with_heading(found.program.module, f"Here {_describe(departure)}:", command), encoding="utf-8")
+        text = with_heading(found.program.module, f"Here {_describe(departure)}:", command)
+        save_program(path, text, found.program, found.program.example_inputs)
 
     before = case.size
     save(case)

@@ -5,6 +5,7 @@ import time
 from argparse import Namespace
 from dataclasses import replace
 
+from ...whole_files import write_whole
 from ..arguments import main_arguments
 from ..devices import choose_device
 from ..explain.facts import explain
@@ -30,7 +31,7 @@ def main(arguments: Namespace) -> int:
     if device.type == "cuda":
         time_kernels(found, main_arguments(program, call), device)
     if arguments.html:
-        arguments.html.write_text(render_page(found, source.path), encoding="utf-8", errors="replace")
+        write_whole(arguments.html, render_page(found, source.path))
     if arguments.json:
         print(json.dumps(found.as_json(), indent=2))
     else:
