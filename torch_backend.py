@@ -28,6 +28,7 @@ from .lowering.reproducer import saving_reproducer
 from .runtime.cache import cache_folder
 from .scan_gradient import use_own_gradients
 from .training_formulas import formulas
+from .whole_files import write_whole
 
 _OPTIONS = [*(field.name for field in fields(Options) if field.name not in ("arch", "freeze")), "dump_ir"]
 _log = logging.getLogger("stepwell")
@@ -61,7 +62,7 @@ def _compile(name: str, options: Options, folder: Any, graph: GraphModule, input
     program = import_trace(trace)
     if folder is not None:
         Path(folder).mkdir(parents=True, exist_ok=True)
-        (Path(folder) / f"{name}.mlir").write_text(print_module(program.module), encoding="utf-8")
+        write_whole(Path(folder) / f"{name}.mlir", print_module(program.module))
     values = leaves([node.meta.get("val") for node in graph.graph.nodes])
     gpu = next((value.device for value in values if isinstance(value, torch.Tensor) and value.is_cuda), None)
     with torch_api.with_real_tensors(), saving_reproducer(program.module, options.as_flags(), cache_folder()):

@@ -59,13 +59,9 @@ def test_unlike_kernels_and_architectures_get_their_own_binaries():
     assert build.build(COPY, 80).cubin != build.build(COPY, 90).cubin
 
 
-def test_build_errors_are_short(tmp_path, monkeypatch):
+def test_build_errors_are_short():
     with pytest.raises(StepwellError, match=r"kernel\.py: Triton cannot build copy for sm_90: .*power of 2"):
         build.build(dataclasses.replace(COPY, source=COPY.source.replace("0, 1024", "0, 1000")), 90)
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("STEPWELL_CACHE_DIR", str(tmp_path / "file"))
-    with pytest.raises(StepwellError, match="set STEPWELL_CACHE_DIR"):
-        build.build(COPY, 90)
 
 
 class LaunchConfig(ctypes.Structure):

@@ -15,6 +15,7 @@ import torch
 ROOT = Path(__file__).resolve().parents[1]
 LAYERS = {"ir": 0, "dialects": 1, "tensor_memory": 0, "tensor_files": 1, "lowering": 2, "runtime": 2}
 LAYERS |= {
+    "whole_files": 0,
     "autotune": 3,
     "example_inputs": 3,
     "freeze": 3,
