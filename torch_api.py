@@ -100,16 +100,18 @@ def load_exported_programs(
         _package.PT2ArchiveReader(path) as reader,
     ):
         names = reader.get_file_names()
-        for name in names:
+        for name in sorted(names, key=lambda name: not name.startswith("models/")):  # which say who saved the rest
             inspect(name, partial(reader.read_bytes, name))
         return _package._load_exported_programs(reader, names, None)
 
 
 def without_guard_code(exported: torch.export.ExportedProgram) -> AbstractContextManager[Any]:
-    """PyTorch runs an export's guard code when it traces that again."""
+    """PyTorch runs an export's guard code when it traces that again. Given sample inputs, it writes and runs more, with
+    their keys and the program's string arguments in it unescaped.
+    """
     from unittest.mock import patch
 
-    return patch.object(exported, "_guards_code", [], create=True)
+    return patch.multiple(exported, _guards_code=[], _example_inputs=None, create=True)
 
 
 # A program is data: running one must not read or write files, or reach the process around it.
