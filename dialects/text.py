@@ -28,6 +28,9 @@ from .template import SplicedOp, TemplateOp
 _STRING_OR_COMMENT = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?|//.*')
 _OP_NAME = re.compile(r"(?<![!@#\w.])(?:aten|scalar|prim|kernel|host|func|scf|builtin)\.\w+")
 _NO_BRACKETS = re.compile(r"[^()\[\]{}]+")
+# xDSL would make room for every element or bit of these at once, and no op of Stepwell's has a use for them.
+_UNBOUNDED = re.compile(r"(?<![%@\w.])(?:dense\s*<|(?:[su]?i|f)[0-9]{5})|x[su]?i[0-9]{5,}\s*>")
+_ALIAS = re.compile(r"[!#][\w$.-]+")
 _MOST_CORNERS = 4096
 
 FORMAT_VERSION = 1
@@ -74,6 +77,14 @@ class _TrackingParser(Parser):
         escaped = self.parse_optional_bytes_literal() if "\\" in self._current_token.text else None
         return super().parse_optional_str_literal() if escaped is None else escaped.decode(errors="replace")
 
+    def _parse_alias_def(self) -> None:
+        """A few aliases that each name the last one twice would stand for more text than any memory holds."""
+        start = self.pos
+        super()._parse_alias_def()
+        _, *names = _ALIAS.findall(_STRING_OR_COMMENT.sub("", self.text[start : self.pos]))
+        if any(name in self.attribute_aliases for name in names):
+            self.raise_error("an alias cannot name another", start)
+
     def describe(self, position: int) -> str:
         line = self.text.count("\n", 0, position) + 1
         return f"{self.name}:{line}:{position - self.text.rfind(chr(10), 0, position)}"
@@ -97,10 +108,8 @@ def parse_module(text: str, name: str = "<text>", locate: bool = False) -> built
         raise StepwellError(
             "the text ends too early" if is_cut else error.msg, parser.describe(error.span.start) if parser else name
         ) from None
-    except (DiagnosticException, ValueError) as error:
-        raise StepwellError(str(error).partition("\n")[0], parser.describe(parser.pos) if parser else name) from None
-    except RecursionError:
-        raise StepwellError("this is nested too deeply", parser.describe(parser.pos) if parser else name) from None
+    except Exception as error:  # what bad text makes xDSL raise is not specified
+        raise StepwellError(_reason(error), parser.describe(parser.pos) if parser else name) from None
     version = module.attributes.setdefault(FORMAT_ATTRIBUTE, builtin.IntegerAttr(FORMAT_VERSION, 32))
     if not isinstance(version, builtin.IntegerAttr) or version.value.data != FORMAT_VERSION:
         raise StepwellError(f"this Stepwell reads IR format {FORMAT_VERSION}, not {version}; upgrade it", name)
@@ -113,13 +122,24 @@ def parse_module(text: str, name: str = "<text>", locate: bool = False) -> built
     return module
 
 
+def _reason(error: Exception) -> str:
+    if isinstance(error, RecursionError):
+        return "this is nested too deeply"
+    text = str(error).partition("\n")[0]
+    is_worded = isinstance(error, StepwellError | DiagnosticException | ValueError)
+    return text if is_worded else f"this is malformed ({type(error).__name__}: {text:.100})"
+
+
 def _check_limits(text: str, name: str) -> None:
     """Parsing takes a millisecond for each op, so text that is too large is found by a quicker look."""
     limits.within(limits.TEXT_BYTES, len(text), "the bytes of IR", name)
+    limits.within(limits.TEXT_ITEMS, sum(map(text.count, ',([{"')), "the commas, brackets and quotes of IR", name)
     code = _STRING_OR_COMMENT.sub(lambda match: match[0] if _OP_NAME.fullmatch(match[0][1:-1]) else "", text)
-    limits.within(limits.OPS, len(_OP_NAME.findall(code)), "the ops of the program", name)
+    limits.within(limits.OPS, sum(1 for _ in _OP_NAME.finditer(code)), "the ops of the program", name)
     steps = (1 if bracket in "([{" else -1 for bracket in _NO_BRACKETS.sub("", code))
     limits.within(limits.NESTING, max(itertools.accumulate(steps), default=0), "the nesting of brackets", name)
+    if found := _UNBOUNDED.search(code):
+        raise StepwellError(f"IR text cannot hold dense attributes or such wide numbers: found '{found[0]}'", name)
 
 
 def verify(module: builtin.ModuleOp, locate: Callable[[Operation], str | None] = source_of) -> None:
@@ -144,6 +164,16 @@ def verify(module: builtin.ModuleOp, locate: Callable[[Operation], str | None] =
         while isinstance(reason.__cause__, VerifyException):
             reason = reason.__cause__
         raise StepwellError(f"{op.name}: {str(reason.args[0]).strip().splitlines()[0]}", locate(op)) from None
+    except (
+        ArithmeticError,
+        AssertionError,
+        AttributeError,
+        LookupError,
+        RecursionError,
+        TypeError,
+        ValueError,
+    ) as error:
+        raise StepwellError(f"{op.name}: {_reason(error)}", locate(op)) from error  # its rules cannot even be applied
 
 
 def _sizes_used_by(op: Operation) -> Iterator[Size]:

@@ -13,7 +13,7 @@ from xdsl.printer import Printer
 
 from . import limits
 from .dtypes import DType
-from .symbolic import FUNCTIONS, SYMBOL_NAME, is_symbolic, multiply, plain, symbol, to_text
+from .symbolic import FUNCTIONS, SYMBOL_NAME, check_integers, is_symbolic, plain, product, symbol, to_text, total
 
 
 @dataclass(frozen=True)
@@ -95,6 +95,10 @@ def format_literal(value: Any, format_ref: Callable[[Ref], str] = lambda ref: f"
     return text(value)
 
 
+def _is_condition(value: Any) -> bool:
+    return isinstance(value, bool) or (is_symbolic(value) and (value.is_Relational or value.is_Boolean))
+
+
 class LiteralParser:
     """Reads one literal. `parse_ref` reads whatever stands for a `Ref`, and returns None at anything else."""
 
@@ -103,11 +107,12 @@ class LiteralParser:
         self.parse_ref = parse_ref or self._parse_numbered_ref
 
     def parse(self) -> Any:
-        value = self._parse_product()
+        terms = [self._parse_product()]
         while sign := self.parser.parse_optional_punctuation("+") or self.parser.parse_optional_punctuation("-"):
-            left, right = self._integer(value), self._integer(self._parse_product())
-            value = plain(left + right if sign == "+" else left - right)
-        return value
+            self._integer(terms[0])
+            term = self._integer(self._parse_product())
+            terms.append(term if sign == "+" else -term)
+        return terms[0] if len(terms) == 1 else total(terms)
 
     def _integer(self, value: Any) -> Any:
         if type(value) is not int and not getattr(value, "is_Expr", is_symbolic(value) and value.is_integer):
@@ -115,12 +120,14 @@ class LiteralParser:
         return value
 
     def _parse_product(self) -> Any:
-        value = self._parse_atom()
+        factors = [self._parse_atom()]
         while self.parser.parse_optional_punctuation("*"):
-            factors = self._integer(value), self._integer(self._parse_atom())
-            if math.prod(len(getattr(factor, "args", ())) or 1 for factor in factors) > limits.TERMS:
-                self.parser.raise_error(f"this size multiplies out to more than {limits.TERMS} terms")
-            value = multiply(*factors)
+            self._integer(factors[0])
+            factors.append(self._integer(self._parse_atom()))
+            limits.within(limits.OPERANDS, len(factors), "the factors of a size")
+        if len(factors) == 1:
+            return factors[0]
+        check_integers(value := product(factors))
         return value
 
     def _parse_numbered_ref(self) -> Ref | None:
@@ -144,6 +151,8 @@ class LiteralParser:
         if (string := parser.parse_optional_str_literal()) is not None:
             return string
         if (number := parser.parse_optional_number()) is not None:
+            if isinstance(number, int):
+                check_integers(number)
             return number
         return self._parse_name()
 
@@ -177,7 +186,7 @@ class LiteralParser:
             joins_conditions = name in ("and", "or")
             if not joins_conditions and len([self._integer(argument) for argument in arguments]) != 2:
                 parser.raise_error(f"{name} takes two arguments", where)
-            if joins_conditions and not all(is_symbolic(item) or isinstance(item, bool) for item in arguments):
+            if joins_conditions and not all(map(_is_condition, arguments)):
                 parser.raise_error(f"{name} takes conditions", where)
             return plain(FUNCTIONS[name][0](*arguments))
         if name is None or not SYMBOL_NAME.fullmatch(name):

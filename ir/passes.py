@@ -13,7 +13,7 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 from xdsl.utils.arg_spec import ArgSpec, parse_pipeline
-from xdsl.utils.exceptions import ArgSpecParseError
+from xdsl.utils.exceptions import ArgSpecParseError, ParseError
 
 from .errors import StepwellError
 from .literals import format_literal
@@ -34,7 +34,7 @@ def resolve_pipeline(pipeline: Pipeline, known: Mapping[str, type[ModulePass]]) 
         return [found for part in pipeline for found in resolve_pipeline(part, known)]
     try:
         specs = list(parse_pipeline(",".join(part.strip() for part in pipeline.split(","))))
-    except ArgSpecParseError as error:
+    except (ArgSpecParseError, ParseError, ValueError) as error:
         raise StepwellError(f"cannot read the pipeline '{pipeline}'; write it as 'pass,pass{{option=1}}'") from error
     return [_instantiate(spec, known) for spec in specs]
 

@@ -7,10 +7,12 @@ from the inputs, and `u0`, `u1`, ... are sizes that depend on data. Every other 
 import operator
 import re
 from collections.abc import Callable, Iterable, Mapping
-from functools import cache, reduce
+from functools import cache, lru_cache, reduce
 from typing import Any, TypeAlias
 
 import sympy
+
+from . import limits
 
 # sympy's own annotations do not describe its arithmetic, so naming `sympy.Expr` here would check nothing.
 Size: TypeAlias = Any
@@ -113,12 +115,34 @@ def substitute(value: Size, replacements: Mapping[Size, Size]) -> Size:
     return plain(value.xreplace({old: sympy.sympify(new) for old, new in replacements.items()}))
 
 
+@lru_cache(maxsize=4096)
+def length_of(value: Size) -> int:
+    """How many symbols and numbers its text holds. Shared parts make that far more than it takes in memory."""
+    if not is_symbolic(value) or not value.args:
+        return 1
+    is_repeated = value.is_Pow and value.exp.is_Integer
+    return abs(int(value.exp)) * length_of(value.base) if is_repeated else sum(map(length_of, value.args))
+
+
+def check_integers(value: Size) -> None:
+    """For readers of files, in which a few products could make a number too long to print."""
+    for number in value.atoms(sympy.Integer) if is_symbolic(value) else [value]:
+        limits.within(limits.INTEGER_BITS, int(number).bit_length(), "the bits of an integer")
+
+
 def multiply(left: Size, right: Size) -> Size:
     """The product, multiplied out, so that equal polynomials compare equal."""
     if isinstance(left, sympy.Add) or isinstance(right, sympy.Add):
         left_terms, right_terms = sympy.Add.make_args(left), sympy.Add.make_args(right)
+        length = len(left_terms) * length_of(right) + len(right_terms) * length_of(left)
+        limits.within(limits.SIZE_LENGTH, length, "the symbols and numbers that a size multiplies out to")
         return plain(sympy.Add(*(a * b for a in left_terms for b in right_terms)))
     return plain(left * right)
+
+
+def total(terms: Iterable[Size]) -> Size:
+    """Adding one term at a time would take quadratic time."""
+    return plain(sympy.Add(*terms))
 
 
 def product(factors: Iterable[Size]) -> Size:

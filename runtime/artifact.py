@@ -130,7 +130,14 @@ def load(path: str | PathLike[str], *, cuda_graphs: bool = True) -> Executable:
     folder = Path(path)
     if not folder.exists():
         recover(folder)
-    return _open(folder, _read_manifest(folder), load_tensors, cuda_graphs)
+    try:
+        return _open(folder, _read_manifest(folder), load_tensors, cuda_graphs)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise _damaged(folder, f"it is not as manifest.json describes it ({error!r:.200})") from error
+
+
+def _damaged(folder: Path, reason: str) -> StepwellError:
+    return StepwellError(f"the artifact is damaged: {reason}; compile the program again", str(folder))
 
 
 def load_sources(folder: Path) -> Executable:
@@ -170,10 +177,6 @@ def _open(
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
     """The manifest's contents, once it and every file that it lists have been found whole."""
-
-    def damaged(reason: str) -> StepwellError:
-        return StepwellError(f"the artifact is damaged: {reason}; compile the program again", str(folder))
-
     if not (folder / "manifest.json").is_file():
         reason = "this is not a Stepwell artifact: it has no manifest.json"
         if dumped := sorted(folder.glob("*.mlir")):
@@ -182,7 +185,7 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest = json.loads((folder / "manifest.json").read_bytes())
     except (OSError, ValueError):
-        raise damaged("manifest.json cannot be read") from None
+        raise _damaged(folder, "manifest.json cannot be read") from None
     if not isinstance(manifest, dict) or manifest.get("kind") != KIND:
         raise StepwellError("this is not a Stepwell artifact: its manifest.json is of another kind", str(folder))
     if (version := manifest.get("format")) != FORMAT_VERSION:
@@ -191,11 +194,11 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
             str(folder),
         )
     if "contents" not in manifest or manifest.get("checksum") != _checksum(manifest["contents"]):
-        raise damaged("manifest.json has changed")
+        raise _damaged(folder, "manifest.json has changed")
     for name, checksum in manifest["contents"]["files"].items():
         try:
             if _file_checksum(folder / name) != checksum:
-                raise damaged(f"{name} has changed")
+                raise _damaged(folder, f"{name} has changed")
         except OSError:
-            raise damaged(f"{name} is missing or cannot be read") from None
+            raise _damaged(folder, f"{name} is missing or cannot be read") from None
     return manifest["contents"]

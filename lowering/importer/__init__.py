@@ -49,8 +49,6 @@ def _read_file(path: Path, trust: bool) -> Program:
         return read_dump(path)
     if path.suffix.lower() != ".pt2":
         raise StepwellError("expected a .pt2 or .mlir file", str(path))
-    from .module import import_trace
-    from .pt2 import read_pt2
-    from .trace import trace_of_export
+    from .pt2 import import_pt2
 
-    return import_trace(trace_of_export(read_pt2(path, trust)))
+    return import_pt2(path, trust)

@@ -41,6 +41,7 @@ _ON_SIZES = {
     "sym_max": symbolic.maximum,
 }
 _ON_CONDITIONS = {"and_": sympy.And, "or_": sympy.Or, "not_": lambda condition: sympy.to_nnf(sympy.Not(condition))}
+_LONGEST_BASE = 64  # of a power that is multiplied out
 _ABOUT_LAYOUT = re.compile(r"\.(stride\(|storage_offset\(|_base\b)")
 
 
@@ -51,8 +52,10 @@ def import_guard(code: str, parameters: dict[str, Any], importer: GraphImporter)
     readable = re.sub(r"\bL\['(\w+)'\]", r"\1", code)
     try:
         condition = _Translator(parameters, importer).visit(ast.parse(code.strip(), mode="eval").body)
-    except (SyntaxError, LookupError, TypeError, ValueError, AssertionError):
-        raise StepwellError(f"the program was traced assuming {readable}, which cannot be checked") from None
+        if isinstance(condition, dict | tuple | list | str):
+            raise ValueError(code)
+    except (SyntaxError, LookupError, TypeError, ValueError, AssertionError, RecursionError, MemoryError):
+        raise StepwellError(f"the program was traced assuming {readable:.500}, which cannot be checked") from None
     importer.sizes.note_guard(condition)
     importer.guard(condition, f"the program was traced assuming {readable}")
 
@@ -105,12 +108,14 @@ class _Translator:
     def _apply(self, name: str, *arguments: Any) -> Any:
         if name not in torch_api.NUMBER_FUNCTIONS or any(isinstance(item, dict | tuple | list) for item in arguments):
             raise ValueError(name)
+        for size in filter(is_size, arguments):
+            symbolic.check_integers(size)
         if all(map(is_size, arguments)):
             if name in _ON_SIZES:
                 return _ON_SIZES[name](*arguments)
             if name in symbolic.FUNCTIONS:
                 return compare(name, *arguments)
-            if name == "pow" and arguments[1] in range(8):
+            if name == "pow" and arguments[1] in range(8) and symbolic.length_of(arguments[0]) <= _LONGEST_BASE:
                 return symbolic.product([arguments[0]] * arguments[1])
         elif name in _ON_CONDITIONS and all(
             isinstance(item, bool) or (is_symbolic(item) and not is_size(item)) for item in arguments

@@ -22,7 +22,8 @@ _KERNEL_HEADER = re.compile(r"(\s*)(?:prim\.kernel|kernel\.func) @(\w+)")
 def read_module(path: str | Path, locate: bool = False) -> ModuleOp:
     try:
         limits.within(limits.TEXT_BYTES, Path(path).stat().st_size, "the bytes of IR", str(path))
-        text = Path(path).read_bytes().decode("utf-8-sig")
+        with open(path, "rb") as file:  # a pipe or a device has no size
+            text = file.read(limits.TEXT_BYTES + 1).decode("utf-8-sig")
     except FileNotFoundError:
         raise StepwellError("no such file", str(path)) from None
     except OSError as error:

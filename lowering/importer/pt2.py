@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import re
 import zipfile
 import zlib
@@ -16,23 +17,46 @@ from ... import torch_api
 from ...ir import limits
 from ...ir.errors import StepwellError
 from .containers import member_names
+from .module import import_trace
+from .program import Program, main_arguments
 from .quiet import quietly, summary
 from .screen import screen_payloads, screen_pickle, screen_program
+from .trace import trace_of_export
 
 _PAYLOADS = ("data/weights/", "data/constants/")
+_SYMBOL_NUMBERS = 10**7  # the loader counts up to the highest, one by one
 
 
-def read_pt2(path: Path, trust: bool = False) -> ExportedProgram:
+def import_pt2(path: Path, trust: bool = False) -> Program:
     inspector = _Inspector(trust)
     try:
-        _check_archive(path)
+        return _without_unfit_samples(import_trace(trace_of_export(_load(path, inspector))))
+    except StepwellError as error:
+        error.args = (f"{error}{_versions(inspector)}",)
+        raise
+    except Exception as error:  # the loader checks no types, so damage shows late, and as any error at all
+        raise StepwellError(f"cannot load this exported program: {_reason(error, inspector)}", str(path)) from error
+
+
+def _without_unfit_samples(program: Program) -> Program:
+    try:
+        if program.example_inputs is not None:
+            main_arguments(program, program.example_inputs)
+    except (LookupError, TypeError, AttributeError):
+        program.example_inputs = None
+    return program
+
+
+def _load(path: Path, inspector: "_Inspector") -> ExportedProgram:
+    try:
+        inspector.empty_members = _check_archive(path)
         torch_api.operators_in("stepwell")
         with quietly():
-            programs = torch_api.load_exported_programs(str(path), _with_known_containers, inspector.inspect, trust)
+            programs = torch_api.load_exported_programs(
+                str(path), _with_known_containers, inspector.inspect, inspector.trust
+            )
     except StepwellError as error:
         raise StepwellError(str(error), str(path)) from None
-    except Exception as error:  # what a damaged archive makes the loader raise is not specified
-        raise StepwellError(f"cannot load this exported program: {_reason(error, inspector)}", str(path)) from error
     if "model" not in programs and len(programs) != 1:
         raise StepwellError(f"expected one exported program in this archive, found {len(programs)}", str(path))
     return programs.get("model") or next(iter(programs.values()))
@@ -44,23 +68,47 @@ class _Inspector:
     def __init__(self, trust: bool) -> None:
         self.trust = trust
         self.torch_version: object = None
+        self.empty_members: set[str] = set()
+        self._ops = self._zeros = 0
 
     def inspect(self, name: str, read: Callable[[], bytes]) -> None:
         if name.startswith("models/"):
-            text = read()
-            limits.within(limits.OPS, text.count(b'"target"'), "the ops of the program")
-            program = json.loads(text)
-            self.torch_version = program.get("torch_version")
-            if not self.trust:
-                screen_program(program)
-        elif name.endswith(".pt") and (content := read()):
+            self._inspect_program(read())
+        elif name.lower().endswith(".pt") and (content := read()):  # the loader finds a member in any case
             if zipfile.is_zipfile(io.BytesIO(content)):
                 with zipfile.ZipFile(io.BytesIO(content)) as archive:
                     _check_expansion(archive, len(content))
             if name.startswith(_PAYLOADS) and not self.trust:
                 screen_pickle(name, content)
-        elif name.endswith(".json") and name.startswith(_PAYLOADS) and not self.trust:
-            screen_payloads(json.loads(read()))
+        elif name.endswith(".json") and name.startswith(_PAYLOADS):
+            config = _parse(read())
+            if not self.trust:
+                screen_payloads(config)
+                self._count_zeros(config, name.rpartition("/")[0])
+
+    def _inspect_program(self, text: bytes) -> None:
+        self._ops += text.count(b'"target"')
+        limits.within(limits.OPS, self._ops, "the ops of the program")
+        program = _parse(text)
+        self.torch_version = program.get("torch_version")
+        for symbol in program.get("range_constraints", ()):
+            if found := re.fullmatch(r"uf?(.*)", symbol, re.DOTALL):
+                limits.within(_SYMBOL_NUMBERS, int(found[1]), "the number of a symbol")
+        if not self.trust:
+            screen_program(program)
+
+    def _count_zeros(self, config: Any, folder: str) -> None:
+        """For a weight that was saved without data, the loader makes zeros of any size that the file names."""
+        for payload in config["config"].values():
+            meta = payload["tensor_meta"]
+            if f"{folder}/{payload['path_name']}".lower() in self.empty_members and meta["device"]["type"] != "meta":
+                self._zeros += math.prod(abs(size["as_int"]) for size in meta["sizes"])
+        limits.within(limits.ZEROS, self._zeros, "the elements of weights without data, which only --trust allows")
+
+
+def _parse(text: bytes) -> Any:
+    limits.within(limits.GRAPH_ITEMS, sum(map(text.count, b",[{")), "the commas and brackets of a JSON file")
+    return json.loads(text.decode())  # as the loader decodes it
 
 
 def _reason(error: Exception, inspector: _Inspector) -> str:
@@ -71,13 +119,19 @@ def _reason(error: Exception, inspector: _Inspector) -> str:
         reason = f"it calls {missing[1]}, which is not registered; import the module that defines it first"
     else:
         reason = summary(cause, limit=200)
+    return reason + _versions(inspector)
+
+
+def _versions(inspector: _Inspector) -> str:
     if inspector.torch_version in (None, torch.__version__):
-        return reason
-    return f"{reason} (it was saved by torch {inspector.torch_version!s:.40}, and this is torch {torch.__version__})"
+        return ""
+    return f" (it was saved by torch {inspector.torch_version!s:.40}, and this is torch {torch.__version__})"
 
 
-def _check_archive(path: Path) -> None:
-    """PyTorch's reader skips the checksums, and would load damaged weights without a word."""
+def _check_archive(path: Path) -> set[str]:
+    """Gives the empty members. PyTorch's reader skips the checksums, and would load damaged weights without a word."""
+    if not path.is_file():
+        raise StepwellError("a .pt2 must be a plain file")
     try:
         with zipfile.ZipFile(path) as archive:
             # The sample inputs are an archive too, whose directory is found in place of a lost outer one.
@@ -89,6 +143,7 @@ def _check_archive(path: Path) -> None:
             has_checksums = any(member.CRC for member in archive.infolist())  # torch can be told to write none
             if has_checksums and (member := archive.testzip()) is not None:
                 raise StepwellError(f"the file is damaged: {member} fails its checksum")
+            return {member.filename.partition("/")[2].lower() for member in archive.infolist() if not member.file_size}
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError):
         raise StepwellError("not a .pt2 archive, or one that is damaged or cut short") from None
     except OSError as error:
@@ -99,6 +154,8 @@ def _check_expansion(archive: zipfile.ZipFile, size: int) -> None:
     unpacked = sum(member.file_size for member in archive.infolist())
     limits.within(limits.FREE_EXPANSION_BYTES + limits.EXPANSION * size, unpacked, "the bytes that it unpacks to")
     for member in archive.infolist():
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # others unpack past their size
+            raise StepwellError(f"{member.filename} is compressed in a way that PyTorch cannot read")
         if member.filename.endswith(".json") or "/models/" in member.filename:
             limits.within(limits.GRAPH_BYTES, member.file_size, f"the bytes of {member.filename}")
 

@@ -22,9 +22,14 @@ from ...ir import limits
 from ...ir.errors import StepwellError
 
 _NAME = re.compile(r"[\w.]*")
+_VARIABLE = re.compile(r"\w*")
 _QUOTABLE = re.compile(r"""[^'"\\\x00-\x1f\x7f]*""")  # it cannot end the string literal that it is written into
+_ATTRIBUTE_PATH = re.compile(rf"(?!(.*\.)?__\w+__(\.|$)){_QUOTABLE.pattern}")  # nor lead into Python's own attributes
 _FREE_KEYS = ("as_string", "as_strings", "guards_code", "torch_version")
-_QUOTED_KEYS = ("fqn", "class_fqn", "parameter_name", "buffer_name", "tensor_constant_name", "custom_obj_name")
+_PATH_KEYS = ("fqn", "class_fqn", "parameter_name", "buffer_name", "tensor_constant_name", "custom_obj_name")
+_PATTERNS = {"name": _VARIABLE, "as_name": _VARIABLE, **dict.fromkeys(_PATH_KEYS, _ATTRIBUTE_PATH)}
+_BY_NAME = re.compile(r"\w+_values|as_string_to_argument")  # tables whose keys the program chose, such as `target`
+_FACTORIES = ("list", "dict", "set", "tuple", "int", "float", "bool", "str")  # of a defaultdict
 
 _POWERS = {"Pow", "PowByNatural", "FloatPow", "LShift", "RShift", "RoundDecimal"}
 _SIZE_FUNCTIONS = _POWERS | {
@@ -53,7 +58,7 @@ def screen_payloads(config: Any) -> None:
         if payload["use_pickle"] or not re.fullmatch(r"(weight|tensor)_[0-9]+", payload["path_name"]):
             raise Refusal(f"{name!r:.80} is a pickled object")
         _screen(payload["tensor_meta"], "tensor_meta")
-        _expect(_QUOTABLE, name)
+        _expect(_ATTRIBUTE_PATH, name)
 
 
 def screen_pickle(name: str, content: bytes) -> None:
@@ -75,12 +80,13 @@ def _screen(value: Any, key: str, is_metadata: bool = False) -> None:
         _CHECKS[key](value)
     elif isinstance(value, dict):
         for inner_key, item in value.items():
-            _screen(item, inner_key, key == "metadata")
+            is_named = isinstance(item, dict) and _BY_NAME.fullmatch(key)
+            _screen(item, "" if is_named else inner_key, key == "metadata")
     elif isinstance(value, list):
         for item in value:
             _screen(item, key)
     elif isinstance(value, str) and key not in _FREE_KEYS and not is_metadata:
-        _expect(_QUOTABLE if key in _QUOTED_KEYS else _NAME, value)
+        _expect(_PATTERNS.get(key, _NAME), value)
 
 
 def _expect(pattern: re.Pattern[str], name: str) -> None:
@@ -143,6 +149,8 @@ def _is_arithmetic(node: ast.expr, is_in_power: bool = False) -> bool:
         case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]) if name in _POWERS:
             return len(arguments) == 2 and is_power(*arguments)
         case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]) if name in _SIZE_FUNCTIONS:
+            if name in ("Min", "Max"):  # which compare each pair
+                limits.within(limits.OPERANDS, len(arguments), f"the operands of a {name}")
             return all(_is_arithmetic(argument, is_in_power) for argument in arguments)
         case ast.BinOp(left=left, op=ast.Pow(), right=right):
             return is_power(left, right)
@@ -173,6 +181,8 @@ def _screen_containers(spec: Any, keys: re.Pattern[str] | None = None, depth: in
 def _screen_context(context: Any, keys: re.Pattern[str] | None) -> None:
     if isinstance(context, dict) and context.get("default_factory_module", "builtins") != "builtins":
         raise Refusal(f"it imports {context['default_factory_module']!r:.80}")
+    if isinstance(context, dict) and context.get("default_factory_name", "list") not in _FACTORIES:
+        raise Refusal(f"it calls {context['default_factory_name']!r:.80}")
     if isinstance(context, dict | list):
         for item in context.values() if isinstance(context, dict) else context:
             _screen_context(item, keys)

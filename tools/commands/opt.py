@@ -8,6 +8,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from ...dialects.text import make_context, parse_module, print_module, verify
+from ...ir import limits
 from ...ir.errors import StepwellError
 from ...ir.passes import find_pass, installed_passes, options_of, run_pipeline, summary_of
 from ...lowering.importer import read_module
@@ -41,7 +42,7 @@ def main(arguments: Namespace) -> int:
 def _read(name: str, trust: bool) -> ModuleOp:
     if name == "-":
         try:
-            return parse_module(sys.stdin.read(), "<stdin>")
+            return parse_module(sys.stdin.read(limits.TEXT_BYTES + 1), "<stdin>")
         except UnicodeError:
             raise StepwellError("this is not IR text", "<stdin>") from None
     if name.endswith(".mlir"):

@@ -8,6 +8,7 @@ import torch
 
 from ....dialects.asm_signature import Signature
 from ....dialects.asm_text import statements_of, substitute
+from ....ir import limits
 from ....ir.errors import StepwellError
 from . import bits, comparisons, conversions, floats, integers  # noqa: F401 (they fill the table)
 from .operands import Constant, Negated, Register, State, Vector, read_constant
@@ -15,7 +16,7 @@ from .table import FORMS, Form, Type, key_of
 
 _DECLARATION = re.compile(r"\.reg\s*\.(pred|[bsuf](?:8|16|32|64)|f16x2)\s+(.*)", re.DOTALL)
 _DECLARED = re.compile(r"\s*([A-Za-z_$%][\w$]*)\s*(?:<\s*(\d{1,4})\s*>)?\s*")
-_COMMA = re.compile(r",(?![^{]*\})")
+_OPERAND = re.compile(r"(?:^|,)((?:\{[^}]*+|[^,{])*+)")
 
 Source = Register | Constant | Negated | Vector
 
@@ -41,11 +42,12 @@ class Program:
         self.operands = [Register(register.bits) for register in signature.registers]
         self._names = ChainMap({f"#{number}": register for number, register in enumerate(self.operands)})
         self._steps: list[_Step] = []
+        self._declared = 0
         for statement in statements_of(substitute(signature.emitted_asm, "#{}".format)):
             try:
                 self._read(statement.text, statement.guard, statement.opcode, statement.operands)
             except StepwellError as error:
-                message = f"the PTX evaluator cannot run `{' '.join(statement.text.split())}`: {error}"
+                message = f"the PTX evaluator cannot run `{' '.join(statement.text.split()):.200}`: {error}"
                 raise StepwellError(message.replace("#", "$")) from None
         if len(self._names.maps) > 1:
             raise StepwellError("the asm has a '{' that is never closed")
@@ -56,6 +58,7 @@ class Program:
 
     def _read(self, text: str, guard: str | None, opcode: str, operands: str) -> None:
         if text == "{":
+            limits.within(limits.NESTING, len(self._names.maps), "the nesting of braces")
             self._names = self._names.new_child()
         elif text == "}" and len(self._names.maps) > 1:
             self._names = self._names.parents
@@ -68,11 +71,13 @@ class Program:
             unknown = "this kind of declaration" if opcode == ".reg" else f"'{opcode}'"
             raise StepwellError(f"it does not know {unknown}; if `build(arch)` accepts that, run the program on a GPU")
         else:
-            self._steps.append(self._step(form, guard, [operand.strip() for operand in _COMMA.split(operands)]))
+            self._steps.append(self._step(form, guard, [operand.strip() for operand in _OPERAND.findall(operands)]))
 
     def _declare(self, text: str, type_: Type) -> None:
         if (match := _DECLARED.fullmatch(text)) is None:
             raise StepwellError(f"'{text.strip()}' is no name for a register")
+        self._declared += int(match[2] or 1)
+        limits.within(limits.REGISTERS, self._declared, "the registers of the asm")
         for name in [f"{match[1]}{count}" for count in range(int(match[2]))] if match[2] else [match[1]]:
             if name in self._names.maps[0]:
                 raise StepwellError(f"'{name}' is declared twice")
