@@ -7,15 +7,14 @@ import collections
 import io
 import json
 import os
-import random
 import re
-import time
 import zipfile
 from pathlib import Path
 
 import pytest
 import stepwell
 import torch
+from fuzz.parsers import READERS, capped, members_of, outcome_of, written
 from stepwell import StepwellError
 from stepwell.dialects.text import parse_module
 from stepwell.ir import limits
@@ -46,15 +45,16 @@ class Batched(torch.nn.Module):
         return torch.vmap(torch.sin)(x) + y
 
 
+class Retraced(torch.nn.Module):
+    """So has its bincount, on any version of PyTorch, once the file records another dtype for it."""
+
+    def forward(self, x, note, table):
+        return x.bincount(), table["key"] + 1
+
+
 class Marker:
     def __reduce__(self):
         return os.mkdir, ("marker",)
-
-
-def members_of(module, args, kwargs, dynamic_shapes):
-    torch.export.save(torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes), saved := io.BytesIO())
-    with zipfile.ZipFile(saved) as archive:
-        return {name.partition("/")[2]: archive.read(name) for name in archive.namelist()}
 
 
 @pytest.fixture(scope="module")
@@ -78,16 +78,9 @@ def _nothing_runs(tmp_path, monkeypatch):
     assert not Path("marker").exists()
 
 
-def written(members, compression=zipfile.ZIP_STORED):
-    with zipfile.ZipFile("program.pt2", "w", compression) as archive:
-        for name, data in members.items():
-            archive.writestr(f"program/{name}", data)
-    return "program.pt2"
-
-
 def with_first(members, key, value, member=MODEL):
     """The archive with the first value under `key` replaced."""
-    pattern = rf'"{key}": (?:"(?:[^"\\]|\\.)*"|\[[^\]]*\]|false)'
+    pattern = rf'"{key}": (?:"(?:[^"\\]|\\.)*"|\[(?:"[^"]*"|[^\]])*\]|false)'
     text, count = re.subn(pattern, lambda _: f'"{key}": {json.dumps(value)}', members[member].decode(), count=1)
     assert count == 1
     return members | {member: text.encode()}
@@ -113,6 +106,7 @@ def test_an_export_with_a_vmap_loads(batched):
 
 
 DEFAULT_DICT = {"default_factory_module": "this", "default_factory_name": "s", "dict_context": []}
+BREAKPOINT = {"default_factory_module": "builtins", "default_factory_name": "breakpoint"}
 
 
 @pytest.mark.parametrize(
@@ -130,12 +124,15 @@ DEFAULT_DICT = {"default_factory_module": "this", "default_factory_name": "s", "
         ("target", "torch.ops.aten.from_file.default", "it calls"),
         ("target", "torch.ops.load_library.__call__", "it calls"),
         ("name", f"x={PAYLOAD}", "holds the name"),
+        ("name", "torch.load", "holds the name"),
+        ("parameter_name", "forward.__globals__.x", "holds the name"),
+        ("out_spec", container("collections.defaultdict", DEFAULT_DICT | BREAKPOINT), "calls 'breakpoint'"),
         ("parameter_name", f'a", {PAYLOAD}) #', "holds the name"),
         ("forward_arg_names", [f"x={PAYLOAD}"], "holds the name"),
         ("out_spec", container("collections.defaultdict", DEFAULT_DICT), "imports 'this'"),
         ("out_spec", container("builtins.dict", '[{"__enum__": true, "fqn": "os:environ", "name": "A"}]'), "imports"),
     ],
-    ids=range(16),
+    ids=range(19),
 )
 def test_code_in_the_graph_is_refused(model, key, value, message):
     with pytest.raises(StepwellError, match=rf"^program\.pt2: .*{message}"):
@@ -152,6 +149,32 @@ def test_code_in_the_name_of_a_keyword_is_refused(batched):
 def test_guard_code_is_never_run(batched):
     with pytest.raises(StepwellError, match="cannot be checked"):
         stepwell.compile(written(with_first(batched, "guards_code", [PAYLOAD])))
+
+
+@pytest.mark.parametrize("where", ["argument", "key of a sample"])
+def test_strings_do_not_run_when_a_program_is_traced_again(where):
+    """PyTorch would write both into guard code of its own."""
+    x = torch.tensor([0, 2], dtype=torch.int32)
+    members = members_of(Retraced(), (x, "NOTE", {"key": x + 1}), {}, None)
+    program, note = json.loads(members[MODEL]), f"' or {PAYLOAD} or '" if where == "argument" else "NOTE"
+    types = program["graph_module"]["graph"]["tensor_values"]
+    types["bincount"]["dtype"] = types["x"]["dtype"]
+    members[MODEL] = json.dumps(program).replace("NOTE", note).encode()
+    if where != "argument":
+        members["data/sample_inputs/model.pt"] = pickled(((x, note, {f'" + {PAYLOAD} + "'.replace("'", '"'): x}), {}))
+    counts, _ = stepwell.compile(written(members))(x, note, {"key": x})
+    torch.testing.assert_close(counts, x.bincount())
+
+
+def test_inputs_may_be_named_like_the_fields_of_the_file():
+    class Loss(torch.nn.Module):
+        def forward(self, target, metadata, expr_str):
+            return target - metadata * expr_str
+
+    inputs = tuple(torch.randn(2) for _ in range(3))
+    torch.testing.assert_close(
+        stepwell.compile(written(members_of(Loss(), inputs, {}, None)))(*inputs), Loss()(*inputs)
+    )
 
 
 def test_pickled_weights_are_refused(model):
@@ -196,8 +219,18 @@ def test_containers_that_import_nothing_pass():
     assert compiled(torch.ones(1))[1] == {"it's": 2}
 
 
-def test_a_file_from_another_torch_names_both_versions(model):
-    members = with_first(with_first(model[0], "torch_version", "9.9.0"), "target", "torch.ops.aten.novel.default")
+@pytest.mark.parametrize(
+    "novelty",
+    [
+        ("target", "torch.ops.aten.novel.default"),
+        ("expr_str", "Novel(1)"),
+        ("guards_code", ["novel(1)"]),
+        ("path_name", "novel", WEIGHTS),
+    ],
+    ids=lambda novelty: novelty[0],
+)
+def test_a_file_from_another_torch_names_both_versions(model, novelty):
+    members = with_first(with_first(model[0], "torch_version", "9.9.0"), *novelty)
     with pytest.raises(StepwellError, match=rf"saved by torch 9\.9\.0, and this is torch {torch.__version__[:4]}"):
         stepwell.compile(written(members))
 
@@ -234,72 +267,85 @@ def test_strings_in_ir_stay_strings_in_generated_python(backend):
 
 
 SUM = "(" + " + ".join(f"s{number}" for number in range(12)) + ")"
-TOO_MUCH = {
-    "bytes of IR": lambda: " " * limits.TEXT_BYTES + "x",
-    "ops of the program": lambda: "host.guard(true) " * (limits.OPS + 1),
-    "nesting of brackets": lambda: "host.guard(" + "[" * 100_000,
-    "nested too deeply": lambda: "host.guard(" + "-" * 100_000,
-    "multiplies out": lambda: f"host.guard({' * '.join([SUM] * 30)})",
-}
+ALIASES = "#a0 = [1]" + "".join(f"#a{number + 1} = [#a{number}, #a{number}]" for number in range(40))
+TOO_MUCH = [
+    ("bytes of IR", lambda: " " * limits.TEXT_BYTES + "x"),
+    ("commas, brackets and quotes", lambda: "host.guard([" + "1," * limits.TEXT_ITEMS),
+    ("ops of the program", lambda: "host.guard(true) " * (limits.OPS + 1)),
+    ("nesting of brackets", lambda: "host.guard(" + "[" * 100_000),
+    ("nested too deeply", lambda: "host.guard(" + "-" * 100_000),
+    ("multiplies out", lambda: f"host.guard({' * '.join([SUM] * 30)})"),
+    ("multiplies out", lambda: f"func.func @main(%x: !prim.tensor<[{', '.join([SUM] * 30)}], f32>) {{ func.return }}"),
+    ("multiplies out", lambda: "host.guard(" + "(s0 + s1) * (1 + mod(" * 30 + "s0" + ", 3))" * 30 + ")"),
+    ("factors of a size", lambda: f"host.guard({' * '.join(['(s0 + 1)'] * 9999)})"),
+    ("bits of an integer", lambda: f"host.guard(0x{'f' * 9999})"),
+    ("bits of an integer", lambda: f"host.guard(s0 * {2**100} * {2**100})"),
+    ("dense attributes", lambda: "builtin.module attributes {a = dense<0> : tensor<99999999999xi32>} {}"),
+    ("wide numbers", lambda: "builtin.module attributes {a = 1 : i99999999999} {}"),
+    ("alias cannot name another", lambda: f"{ALIASES} builtin.module attributes {{stepwell.format = #a40}} {{}}"),
+]
 
 
-@pytest.mark.parametrize("message", TOO_MUCH)
-def test_ir_over_a_limit_is_refused_at_once(message):
-    Path("large.mlir").write_text(TOO_MUCH[message]())
-    start = time.process_time()
-    with pytest.raises(StepwellError, match=message):
+@pytest.mark.parametrize(("message", "text"), TOO_MUCH, ids=[message for message, _ in TOO_MUCH])
+def test_ir_over_a_limit_is_refused_at_once(message, text):
+    Path("large.mlir").write_text(text())
+    with capped(memory=2**29), pytest.raises(StepwellError, match=message):
         stepwell.import_program("large.mlir")
-    assert time.process_time() - start < 5
+
+
+@pytest.mark.parametrize(("name", "message"), [("endless.mlir", "bytes of IR"), ("endless.pt2", "plain file")])
+def test_a_file_without_an_end_is_refused_at_once(name, message):
+    Path(name).symlink_to("/dev/zero")
+    with capped(memory=2**29), pytest.raises(StepwellError, match=message):
+        stepwell.import_program(name)
 
 
 def test_an_archive_over_a_limit_is_refused_at_once(model):
-    filler = bytes(2 * limits.FREE_EXPANSION_BYTES)
-    with pytest.raises(StepwellError, match="bytes that it unpacks to"):
-        stepwell.compile(written(model[0] | {"extra/filler": filler}, zipfile.ZIP_DEFLATED))
-    with pytest.raises(StepwellError, match="ops of the program"):
-        stepwell.compile(written(model[0] | {MODEL: b'"target"' * (limits.OPS + 1)}))
-    with pytest.raises(StepwellError, match="cannot load"):
-        stepwell.compile(written(model[0] | {MODEL: b"[" * 100_000}))
+    def check(message, members, compression=zipfile.ZIP_STORED):
+        path = written(members, compression)
+        with capped(memory=2**29), pytest.raises(StepwellError, match=message):
+            stepwell.import_program(path)
+
+    members, program = model[0], json.loads(model[0][MODEL])
+    check("it unpacks to", members | {"extra/filler": bytes(2 * limits.FREE_EXPANSION_BYTES)}, zipfile.ZIP_DEFLATED)
+    check("compressed in a way", members, zipfile.ZIP_BZIP2)
+    check("ops of the program", members | {MODEL: b'"target"' * (limits.OPS + 1)})
+    check("commas and brackets", members | {MODEL: b"[" + b"[]," * (limits.GRAPH_ITEMS // 2)})
+    check("cannot load", members | {MODEL: b"[" * 100_000})
+    check("without data", with_first(members, "sizes", [{"as_int": 2**40}], WEIGHTS) | {"data/weights/weight_0": b""})
+    ranges = {"u99999999999": {"min_val": 0, "max_val": 1}}
+    check("number of a symbol", members | {MODEL: json.dumps(program | {"range_constraints": ranges})})
+    check("operands of a Max", with_first(members, "expr_str", f"Max({', '.join(f's{n}' for n in range(999))})"))
+    for message, guard in [
+        ("multiplies out", "(" + " + ".join(f"L['x'].size()[0] // {n}" for n in range(2, 30)) + ") ** 7"),
+        ("bits of an integer", "(" * 12 + "99" + ") ** 7" * 12),
+        ("cannot be checked", "1 + " * 100_000 + "1"),
+    ]:
+        check(message, members | {MODEL: json.dumps(program | {"guards_code": [guard]})})
 
 
-def damaged(text, chance):
-    tokens = re.findall(r'"[^"\n]*"|[\w.%@!#$]+|\s+|.', text)
-    for _ in range(chance.randint(1, 3)):
-        at, other = chance.randrange(len(tokens)), chance.choice([*tokens, "-1", "0", "none", "[]", "1.5", '""'])
-        tokens[at : at + chance.choice([0, 1, 1, 1, 3])] = chance.choice([[], [other], [other]])
-    return "".join(tokens)
+@pytest.mark.parametrize(
+    ("message", "asm"),
+    [
+        ("registers of the asm", "{ .reg .b32 a<9999>; }" * 5000),
+        ("nesting of braces", "{" * 50_000),
+        ("takes 3 operands", "add.s32 $0" + ", 1" * 100_000 + ";"),
+    ],
+    ids=range(3),
+)
+def test_asm_over_a_limit_is_refused_at_once(message, asm):
+    settings = {"asm_str": asm + "mov.b32 $0, $1;", "constraints": "=r,r", "dtype": torch.int32}
+    with capped(memory=2**29), pytest.raises(StepwellError, match=message):
+        stepwell.inline_asm_elementwise(torch.ones(3), **settings)
 
 
-TRIES = int(os.environ.get("FUZZ_TRIES", 90))
+@pytest.mark.parametrize("pipeline", [f"fuse{{x={'9' * 5000}}}", 'fuse{x="\\fuse"}'], ids=range(2))
+def test_a_pipeline_with_a_bad_literal_is_refused(pipeline):
+    with pytest.raises(StepwellError, match="cannot read the pipeline"):
+        stepwell.run_passes(parse_module("builtin.module {}"), pipeline)
 
 
-def test_damaged_ir_is_read_or_refused():
-    def program(x, at):
-        return x.softmax(1)[at].cumsum(0).t()[1:] + 1
-
-    size = torch.export.Dim("size", min=2, max=99)
-    module = stepwell.import_program(
-        program, (torch.ones(5, 7), torch.tensor([0, 1])), dynamic_shapes=({0: size}, None)
-    )
-    texts = [str(module), *(str(stepwell.run_passes(module, step)) for step in ("decompose,fuse", DEFAULT_PIPELINE))]
-    refused = 0
-    for seed in range(TRIES):
-        try:
-            parse_module(damaged(texts[seed % 3], random.Random(seed)))
-        except StepwellError:
-            refused += 1
-    assert refused > TRIES // 3
-
-
-def test_damaged_ptx_is_run_or_refused():
-    text = ".reg .b16 t<2>; .reg .pred p; mov.b32 {t0, t1}, $1; setp.lt.f16 p, t0, t1; mov.b32 $0, (1 << 3) | 0x10;"
-    text += " { @!p add.rn.f32 $0, ${1}, 0f3F800000; } // done"
-    refused = 0
-    for seed in range(TRIES):
-        chance = random.Random(seed)
-        asm, constraints = (damaged(text, chance), "=r,r") if seed % 4 else (text, damaged("=r,r,~{memory}", chance))
-        try:
-            stepwell.inline_asm_elementwise(torch.ones(3), asm_str=asm, constraints=constraints, dtype=torch.int32)
-        except StepwellError:
-            refused += 1
-    assert refused > TRIES // 3
+@pytest.mark.parametrize("reader", READERS)
+def test_damaged_input_is_read_or_refused(reader):
+    seeds = range(20 if reader in ("pt2", "guard") else 100)
+    assert {outcome_of(reader, seed) for seed in seeds} == {"read", "refused"}
