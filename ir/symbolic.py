@@ -134,8 +134,8 @@ def multiply(left: Size, right: Size) -> Size:
     """The product, multiplied out, so that equal polynomials compare equal."""
     if isinstance(left, sympy.Add) or isinstance(right, sympy.Add):
         left_terms, right_terms = sympy.Add.make_args(left), sympy.Add.make_args(right)
-        length = len(left_terms) * length_of(right) + len(right_terms) * length_of(left)
-        limits.within(limits.SIZE_LENGTH, length, "the symbols and numbers that a size multiplies out to")
+        growth = (len(left_terms) - 1) * length_of(right) + (len(right_terms) - 1) * length_of(left)
+        limits.within(limits.SIZE_GROWTH, growth, "the symbols and numbers that a size gains as it multiplies out")
         return plain(sympy.Add(*(a * b for a in left_terms for b in right_terms)))
     return plain(left * right)
 

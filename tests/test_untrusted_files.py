@@ -18,6 +18,7 @@ from fuzz.parsers import READERS, capped, members_of, outcome_of, written
 from stepwell import StepwellError
 from stepwell.dialects.text import parse_module
 from stepwell.ir import limits
+from stepwell.ir.symbolic import floordiv, length_of, mod, multiply, symbol
 from stepwell.lowering.pipeline import DEFAULT_PIPELINE
 from stepwell.runtime import calls
 from stepwell.tools.cli import main
@@ -291,6 +292,14 @@ def test_ir_over_a_limit_is_refused_at_once(message, text):
     Path("large.mlir").write_text(text())
     with capped(memory=2**29), pytest.raises(StepwellError, match=message):
         stepwell.import_program("large.mlir")
+
+
+def test_a_long_index_may_be_scaled():
+    """A chain of reshapes makes one."""
+    index = symbol("d0")
+    while length_of(index) <= limits.SIZE_GROWTH:
+        index = floordiv(index, 7) + mod(index, 7)
+    assert length_of(multiply(index, symbol("s0"))) == length_of(index) + 2
 
 
 @pytest.mark.parametrize(("name", "message"), [("endless.mlir", "bytes of IR"), ("endless.pt2", "plain file")])
