@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..ir.errors import StepwellError
+from ..whole_files import scratch_folder
 from .assembler import check_asms, without_packed_integers
 from .cache import cache_folder, write_entry
 from .cutedsl import ENTRY, toolchain
@@ -18,6 +19,7 @@ from .cutedsl.objects import compile_object
 from .fitting import check_fit, naming_other_target, with_stages_that_fit
 from .parallel import build_each
 from .report import ALIGNMENT, Kernel
+from .triton_cache import private_triton_cache
 from .wgmma import with_private_operands
 
 WARP_SIZE = 32
@@ -63,17 +65,22 @@ def build(kernel: Kernel, arch: int, unaligned: tuple[int, ...] = ()) -> Binary:
     folder = _entry_folder(kernel, arch, unaligned)
     if binary := _read_entry(folder):
         return binary
-    write_entry(path := folder / "kernel.py", kernel.source.encode())  # both back ends read source from its file
-    with naming_other_target(kernel, arch):
-        check_asms(kernel, arch)
-        if kernel.backend == "cutedsl":
-            check_fit(kernel, arch, kernel.options.get("shared_bytes", 0))
-            binary = Binary(compile_object(kernel, path, arch, unaligned), ENTRY, toolchain=toolchain())
-        else:
-            binary = with_stages_that_fit(kernel, lambda staged: _compile(staged, path, arch, unaligned))
-    write_entry(folder / "kernel.cubin", binary.cubin)
+    try:
+        with scratch_folder() as scratch, naming_other_target(kernel, arch):
+            check_asms(kernel, arch)
+            path = folder / "kernel.py"  # both back ends read a function's source from its file
+            if not write_entry(path, kernel.source.encode()):
+                (path := scratch / path.name).write_bytes(kernel.source.encode())
+            if kernel.backend == "cutedsl":
+                check_fit(kernel, arch, kernel.options.get("shared_bytes", 0))
+                binary = Binary(compile_object(kernel, path, arch, unaligned), ENTRY, toolchain=toolchain())
+            else:
+                binary = with_stages_that_fit(kernel, lambda staged: _compile(staged, path, arch, unaligned, scratch))
+    except OSError as error:
+        raise StepwellError(f"cannot build {kernel.name} in the temporary folder: {error}; set TMPDIR") from error
     record = {"launch": binary.launch_settings(), "checksum": _checksum(binary)}
-    write_entry(folder / "kernel.json", json.dumps(record).encode())
+    if write_entry(folder / "kernel.cubin", binary.cubin):
+        write_entry(folder / "kernel.json", json.dumps(record).encode())
     return binary
 
 
@@ -109,7 +116,7 @@ def _read_entry(folder: Path) -> Binary | None:
         return None
 
 
-def _compile(kernel: Kernel, path: Path, arch: int, unaligned: tuple[int, ...]) -> Binary:
+def _compile(kernel: Kernel, path: Path, arch: int, unaligned: tuple[int, ...], scratch: Path) -> Binary:
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
@@ -125,11 +132,14 @@ def _compile(kernel: Kernel, path: Path, arch: int, unaligned: tuple[int, ...]) 
         source = ASTSource(namespace[kernel.name], kernel.signature, attrs=promises)
         target = GPUTarget("cuda", arch, WARP_SIZE)
         options = kernel.options | _FIXED_OPTIONS
-        compiled: Any = triton.compile(source, target=target, options=options)
-        if (ptx := with_private_operands(without_packed_integers(compiled.asm["ptx"]))) != compiled.asm["ptx"]:
-            write_entry(path.with_suffix(".ptx"), ptx.encode())
-            options |= {"ir_override": str(path.with_suffix(".ptx"))}
-            compiled = triton.compile(source, target=target, options=options)
+        with private_triton_cache(scratch):
+            compiled: Any = triton.compile(source, target=target, options=options)
+            if (ptx := with_private_operands(without_packed_integers(compiled.asm["ptx"]))) != compiled.asm["ptx"]:
+                (scratch / "mended.ptx").write_bytes(ptx.encode())
+                options |= {"ir_override": str(scratch / "mended.ptx")}
+                compiled = triton.compile(source, target=target, options=options)
+    except OSError:
+        raise
     except Exception as error:
         reason = str(error).strip().rpartition("\n")[2] or type(error).__name__
         raise StepwellError(f"Triton cannot build {kernel.name} for sm_{arch}: {reason}", str(path)) from error
