@@ -21,6 +21,7 @@ tree_leaves = pytree.tree_leaves
 tree_flatten = pytree.tree_flatten
 tree_unflatten = pytree.tree_unflatten
 tree_map_only = pytree.tree_map_only
+is_view = torch.Tensor._is_view
 is_under_torch_func = torch._C._are_functorch_transforms_active
 
 
@@ -178,15 +179,18 @@ def compile_with_autograd(
 ) -> Callable[..., Any]:
     """AOTAutograd, with a compiler for each kind of graph. The backward one recomputes what is cheaper than to keep."""
     from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch import config
 
-    return aot_autograd(
+    compile_both = aot_autograd(
         inference_compiler=inference,
         fw_compiler=forward,
         bw_compiler=backward,
         decompositions=decompositions,
         partition_fn=_partition,
         keep_inference_input_mutations=True,
-    )(graph, inputs)
+    )
+    with config.patch(unlift_effect_tokens=True):  # type: ignore[attr-defined]  # or graphs get None for each token
+        return compile_both(graph, inputs)
 
 
 def _partition(joint: Any, *args: Any, **kwargs: Any) -> Any:

@@ -19,6 +19,7 @@ from ..ir.remarks import remark
 from ..ir.symbolic import dims
 from ..ir.types import dtype_of, shape_of
 from .evaluate import constant_behind
+from .tangles import store_tangled_values
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Simplify(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         ranges = ranges_of(op)
         for block in compiled_blocks(op):
+            store_tangled_values(block, ranges)
             simplify_block(block, ranges)
             for hook in hook_blocks(block):
                 simplify_block(hook, ranges)

@@ -70,6 +70,33 @@ def test_repeated_keys_and_values_become_groups(for_keys, for_values, group):
     assert all(map(has_attention, agree(attend, *given)))
 
 
+def test_heads_are_read_where_their_product_left_them():
+    def attend(sources, weight):
+        q, k, v = ((x @ weight).view(2, 130, 2, 64).transpose(1, 2).contiguous() for x in sources.unbind())
+        return scaled_dot_product_attention(q, k, v)
+
+    given = torch.randn(3, 2, 130, 16).bfloat16(), torch.randn(16, 128).bfloat16() / 4
+    for compiled in agree(attend, *given, pipeline=ALWAYS):
+        assert [kernel.name for kernel in compiled.report.kernels] == ["attention"]
+
+
+def test_attention_sees_a_copy_as_it_was_taken():
+    def attend(q, k, v):
+        copy = k.transpose(1, 2).contiguous()
+        k.zero_()
+        return scaled_dot_product_attention(q, copy, v)
+
+    check(attend, inputs(130)[0], torch.randn(1, 130, 2, 64).bfloat16(), inputs(130)[0], pipeline=ALWAYS)
+
+
+def test_a_modification_captures_an_input_that_is_a_view():
+    def attend(q, k, v, table):
+        return flex_attention(q, k, v, lambda score, b, h, m, n: score + table[n])
+
+    given = *(each.to(DEVICE) for each in inputs(20)), torch.randn(3, 20, device=DEVICE)[1]
+    torch.testing.assert_close(stepwell.compile(attend, given)(*given), attend(*given), atol=0.02, rtol=0.02)
+
+
 def test_a_cache_is_not_repeated_for_a_few_queries():
     def decode(q, k, v, keys, values, position):
         keys, values = (repeated(cache.index_copy_(2, position, new), 4) for cache, new in ((keys, k), (values, v)))

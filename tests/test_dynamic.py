@@ -191,3 +191,10 @@ def test_the_maximum_of_an_empty_selection_is_refused():
     compiled = check(lambda x: x[x > 0].max(), torch.tensor([1.0, -2.0, 3.0]))
     with pytest.raises(stepwell.StepwellError, match="no maximum"):
         compiled(-torch.ones(3, device=DEVICE))
+
+
+def test_a_collection_of_shapes_may_name_a_view():
+    x, shapes = torch.randn(3, 6)[1], torch.export.ShapesCollection()
+    shapes[x] = {0: torch.export.Dim("n")}
+    compiled = stepwell.compile(lambda x: x * 2, (x,), dynamic_shapes=shapes)
+    assert compiled(torch.ones(9)).tolist() == [2] * 9

@@ -99,3 +99,14 @@ def test_interpolation(mode):
         return F.interpolate(x, scale_factor=(1.7, 3), mode=mode), F.interpolate(x, (3, 11), mode=mode, **corners)
 
     check(program, torch.randn(1, 2, 5, 7))
+
+
+@pytest.mark.parametrize("between", [lambda x: x, torch.relu])
+def test_a_long_chain_of_reshaped_transposes_is_cut(between):
+    def shuffle(x):
+        for shape in [(6, 35), (10, 21), (14, 15), (7, 30), (5, 42)] * 4:
+            x = between(x.t().reshape(shape))
+        return x
+
+    kernels = check(shuffle, torch.randn(2, 105)).report.kernels
+    assert len(kernels) > 1 and all(len(kernel.source) < 4000 for kernel in kernels)

@@ -12,7 +12,7 @@ from ...ir.ranges import Ranges
 from ...ir.symbolic import dims, product
 from ...ir.types import dtype_of, shape_of, tensor_type, type_of
 from .absorb import Absorber, stored
-from .heads import repeats_of
+from .copies import repeats_of
 from .regions import reads_by_score
 from .schedule import FEW_QUERIES
 from .template import can_be_copied, why_no_template

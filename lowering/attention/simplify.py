@@ -12,8 +12,8 @@ from ...ir.op import source_of
 from ...ir.remarks import remark
 from ...ir.symbolic import to_text
 from ..simplify import simplify_block
+from .copies import read_in_place, repeats_of, share_heads
 from .factors import approximate_tanh, merge_constants, move_factor_out
-from .heads import repeats_of, share_heads
 from .positions import fold_positions
 from .regions import attentions_in, bounded
 from .window import derive_window, move_masks_out
@@ -25,19 +25,18 @@ _MEASURED = 90  # the architecture on which the error of `tanh.approx` is known;
 class SimplifyAttention(ModulePass):
     """Folds positions and constants in the modifications of attention, and turns affine masks into ranges of keys.
 
-    Keys and values that are repeated for several heads become those of a group.
+    Keys and values that are repeated for several heads become those of a group, and other copies are left out too.
     """
 
     name = "simplify-attention"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for attention in attentions_in(op):
+        for attention in (attentions := attentions_in(op)):
             block, ranges, where = attention.body.block, bounded(ranges_of(op), attention), source_of(attention)
             if (count := repeats_of(attention, ranges)) > 1:
                 remark(self.name, f"each {count} heads read the same keys and values, which are not repeated", where)
                 share_heads(attention, count, ranges)
-                assert attention.parent is not None
-                erase_unused(attention.parent)
+            read_in_place(attention, ranges)
             simplify_block(block, ranges)
             if not attention.lists:  # with them, the mask would not count in full blocks
                 move_masks_out(attention)
@@ -52,3 +51,5 @@ class SimplifyAttention(ModulePass):
                 remark(self.name, "tanh is approximate, by too little to show in a result", where)
                 merge_constants(attention)
                 simplify_block(block, ranges)
+        for outer in {attention.parent for attention in attentions if attention.parent}:
+            erase_unused(outer)

@@ -79,9 +79,10 @@ def _export(program: Any, inputs: Inputs, dynamic_shapes: Any) -> ExportedProgra
     module = program if isinstance(program, torch.nn.Module) else _as_module(program)
     if not _has_signature(program) and isinstance(dynamic_shapes, tuple | list):
         dynamic_shapes = (tuple(dynamic_shapes),)  # all of them go to *args
-    inputs = _without_repeats(inputs)
     try:
-        return export_faithfully(module, inputs, dynamic_shapes)
+        if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # which knows the tensors by identity
+            dynamic_shapes = dynamic_shapes.dynamic_shapes(module, *inputs)
+        return export_faithfully(module, _unrelated(inputs), dynamic_shapes)
     except StepwellError:
         raise
     except Exception as error:  # tracing runs the user's code, which may raise anything
@@ -92,14 +93,16 @@ def _export(program: Any, inputs: Inputs, dynamic_shapes: Any) -> ExportedProgra
         ) from error
 
 
-def _without_repeats(inputs: Inputs) -> Inputs:
-    """Export takes one tensor given twice to mean that the two arguments are always the same."""
+def _unrelated(inputs: Inputs) -> Inputs:
+    """Export takes one tensor given twice to mean that the two arguments are always the same. And it fails on the base
+    of a view that a modification of attention captures.
+    """
     seen: set[int] = set()
 
     def distinct(tensor: torch.Tensor) -> torch.Tensor:
         is_repeat = id(tensor) in seen
         seen.add(id(tensor))
-        return tensor.detach() if is_repeat else tensor
+        return tensor.detach() if is_repeat or torch_api.is_view(tensor) else tensor
 
     return torch_api.tree_map_only(torch.Tensor, distinct, inputs)
 

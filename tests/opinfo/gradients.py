@@ -54,7 +54,8 @@ def run_three_ways(sample, settings):
         exact = eager
     try:
         with patch.object(torch_backend, "compile_program", compile_program):
-            actual = through("stepwell", options={"engine": settings.engine})
+            numerics = "eager" if "dropout" in sample.op.name else "fused"  # which draws other masks
+            actual = through("stepwell", options={"engine": settings.engine, "numerics": numerics})
     except Exception:
         if pytorch_agrees():
             raise

@@ -4,6 +4,7 @@ import math
 import multiprocessing
 import os
 import random
+from dataclasses import replace
 
 import pytest
 import run
@@ -38,6 +39,17 @@ def test_entry_agrees_with_eager(name):
 )
 def test_verdicts(name, verdict):
     assert run_entry(name, SETTINGS).verdict == verdict
+
+
+@pytest.mark.parametrize("name", [*SHARE[::8], "linalg.inv", "nn.functional.prelu"])
+def test_gradients_agree_with_eager(name):
+    outcome = run_entry(name, replace(SETTINGS, samples=1, dtypes=("float32",), gradients=True))
+    assert outcome.verdict not in ("wrong", "crash"), outcome.reason
+
+
+def test_a_wrong_gradient_is_caught(monkeypatch):
+    monkeypatch.setitem(RULES, "cos", RULES["sin"])
+    assert run_entry("sin", replace(SETTINGS, dtypes=("float32",), gradients=True)).verdict == "wrong"
 
 
 def test_a_wrong_rule_is_caught(monkeypatch):

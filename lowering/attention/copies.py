@@ -1,4 +1,4 @@
-"""Keys and values that a program repeats for each head of a group, as Transformers does, are read only once."""
+"""The copies that programs make for attention, and that it can do without: repeated heads, and other layouts."""
 
 from xdsl.ir import SSAValue
 
@@ -8,8 +8,9 @@ from ...ir.builder import Builder
 from ...ir.layout import compose
 from ...ir.ranges import Ranges
 from ...ir.symbolic import Index, dims, free_symbols
-from ...ir.types import dtype_of, shape_of, tensor_type
+from ...ir.types import dtype_of, shape_of, tensor_type, type_of
 from ..matmul.storing import in_memory, seen_through_views
+from .template import can_be_copied
 
 _MEMBER = dims(5)[-1]  # of a group
 
@@ -33,6 +34,15 @@ def share_heads(op: AttentionOp, count: int, ranges: Ranges) -> None:
         type_ = tensor_type((batches, heads // count, *others), dtype_of(operand))
         shared = builder.value(prim.ViewOp.make([source], [type_], index=list(index)))
         op.operands[position] = in_memory(shared, builder, ranges)
+
+
+def read_in_place(op: AttentionOp, ranges: Ranges) -> None:
+    """As after `x.transpose(1, 2).contiguous()`. A computed `x` is stored instead, which a product can do."""
+    for position, operand in enumerate(op.operands[:3]):
+        copy = operand.owner if operand.has_one_use() else None
+        if isinstance(copy, prim.MaterializeOp) and isinstance(copy.source.owner, prim.ViewOp):
+            window = in_memory(copy.source, Builder.before(copy), ranges)
+            op.operands[position] = window if can_be_copied(type_of(window), ranges) else operand
 
 
 def _by_groups(operand: SSAValue, count: int, ranges: Ranges) -> tuple[SSAValue, Index]:
