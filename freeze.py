@@ -6,7 +6,7 @@ import torch
 from xdsl.context import Context
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.ir import Block, Region, SSAValue
 from xdsl.passes import ModulePass
 
 from .dialects import host, prim, scalar
@@ -19,7 +19,7 @@ from .ir.op import Op, name_value
 from .ir.remarks import remark
 from .ir.symbolic import free_symbols, is_size_symbol
 from .ir.types import TensorType, dtype_of, sizes_in, type_of
-from .lowering.accesses import is_fusible
+from .lowering.accesses import has_only_elements_read, is_fusible, is_pure_library_call, ops_behind
 from .runtime.interpreter import interpret
 from .tensor_memory import copy_with_strides, find_overlap, identity_of
 
@@ -51,7 +51,11 @@ class Freeze(ModulePass):
         if overlap := find_overlap(list(tensors.values()), written):
             changed, other = (signature.weights[position] for position in overlap)
             raise StepwellError(f"cannot freeze '{other}', which shares memory with '{changed}', which changes")
-        constants = [value for value in old_arguments[: len(names)] if value.index not in signature.fixed_layout]
+        constants = [
+            value
+            for value in old_arguments[: len(names)]
+            if value.index not in signature.fixed_layout or has_only_elements_read(value)
+        ]
         sources = _sources_of_constants(block, [value for value in constants if type_of(value).device is None])
         folded = {
             value: _compute(value, sources[value], tensors, self.device) for value in _worth_folding(block, sources)
@@ -87,13 +91,6 @@ def _renumber(signature: host.SignatureOp, old: tuple[SSAValue, ...], block: Blo
     )
 
 
-def _is_library(op: Operation) -> bool:
-    """A bit cast is one too, but its result is its operand's memory."""
-    if not isinstance(op, prim.PrimCallOp) or op.regions or op.updates or op.through:
-        return False
-    return op.library and op.callee.startswith("aten.") and op.callee != "aten.view.dtype"
-
-
 def _sources_of_constants(block: Block, weights: list[SSAValue]) -> dict[SSAValue, set[SSAValue]]:
     """For each value that is the same in every call, the weights that it comes from."""
     sources = {weight: {weight} for weight in weights}
@@ -103,7 +100,7 @@ def _sources_of_constants(block: Block, weights: list[SSAValue]) -> dict[SSAValu
         on_device = all(isinstance(type_, TensorType) and type_.device is None for type_ in op.result_types)
         sizes = [*leaves(op.settings()), *(size for type_ in op.result_types for size in sizes_in(type_))]
         is_static = not any(map(is_size_symbol, free_symbols(*sizes)))
-        if on_device and is_static and (is_fusible(op) or _is_library(op) or isinstance(op, host.ViewOp)):
+        if on_device and is_static and (is_fusible(op) or is_pure_library_call(op) or isinstance(op, host.ViewOp)):
             sources |= dict.fromkeys(op.results, set().union(*(sources[operand] for operand in op.operands)))
     return sources
 
@@ -128,7 +125,8 @@ def _bytes(value: SSAValue) -> int:
 
 def _saves_work(value: SSAValue, weights: set[SSAValue]) -> bool:
     op, own, given = value.owner, _bytes(value), sum(map(_bytes, weights))
-    if not _is_only_read(value) or isinstance(op, prim.ViewOp | host.ViewOp):
+    # A weight must not become a result, which the caller may change.
+    if not has_only_elements_read(value) or isinstance(op, prim.ViewOp | host.ViewOp):
         return False
     if isinstance(op, prim.MaterializeOp | prim.PrimCallOp):  # it would be stored in every call
         return own <= max(given, _SMALL_BYTES)
@@ -138,15 +136,6 @@ def _saves_work(value: SSAValue, weights: set[SSAValue]) -> bool:
     return dtype_of(value).is_float and own <= given  # each field of a packed integer is as large as all of them
 
 
-def _is_only_read(value: SSAValue) -> bool:
-    """A weight must not become a result, which the caller may change."""
-    users = [use.operation for use in value.uses]
-    return all(
-        _is_only_read(user.result) if isinstance(user, host.ViewOp) else is_fusible(user) or _is_library(user)
-        for user in users
-    )
-
-
 def _compute(
     value: SSAValue, weights: set[SSAValue], tensors: dict[SSAValue, torch.Tensor], device: torch.device
 ) -> torch.Tensor:
@@ -154,16 +143,9 @@ def _compute(
     arguments = list(weights)
     block = Block(arg_types=[weight.type for weight in arguments])
     clones: dict[SSAValue, SSAValue] = dict(zip(arguments, block.args))
-
-    def cloned(old: SSAValue) -> SSAValue:
-        if old not in clones:
-            assert isinstance(old.owner, Operation)
-            for operand in old.owner.operands:
-                cloned(operand)
-            block.add_op(old.owner.clone(clones))
-        return clones[old]
-
-    stored = Builder(block).value(prim.MaterializeOp.make([cloned(value)], [value.type]))
+    block.add_ops(op.clone(clones) for op in ops_behind(value, weights.__contains__))
+    stored = Builder(block).value(prim.MaterializeOp.make([clones[value]], [value.type]))
     block.add_op(func.ReturnOp(stored))
     module = new_module([func.FuncOp("main", (block.arg_types, [stored.type]), Region(block))])
-    return interpret(module, [tensors[weight].detach() for weight in arguments], device)[0]
+    with torch.autocast(device.type, enabled=False):  # the program holds its own casts
+        return interpret(module, [tensors[weight].detach() for weight in arguments], device)[0]

@@ -30,6 +30,20 @@ def schema_of(op: Any) -> Any:
     return op._schema if isinstance(op, OpOverload) else None
 
 
+def _has_kernel(callee: str, key: str) -> bool:
+    namespace, _, name = callee.removesuffix(".default").partition(".")
+    return namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", key)
+
+
+def has_autocast_policy(callee: str, device: str) -> bool:
+    return _has_kernel(callee, "AutocastCUDA" if device == "cuda" else "AutocastCPU")
+
+
+def may_call_other_ops(callee: str) -> bool:
+    """Whether autocast may still be on for the ops that this one is made of."""
+    return not callee.startswith(("aten.", "stepwell.")) or _has_kernel(callee, "CompositeImplicitAutograd")
+
+
 def is_random(op: Any) -> bool:
     return isinstance(op, OpOverload) and torch.Tag.nondeterministic_seeded in op.tags
 

@@ -4,7 +4,9 @@ Dynamo cuts the Python into graphs and guards them, and AOTAutograd makes a forw
 are plain programs of ATen ops, which compile as any other does.
 """
 
+import atexit
 import logging
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from functools import partial
@@ -26,22 +28,31 @@ from .lowering.importer.module import import_trace
 from .lowering.importer.trace import trace_of_graph
 from .lowering.reproducer import saving_reproducer
 from .runtime.cache import cache_folder
+from .runtime.executable import Executable
 from .scan_gradient import use_own_gradients
 from .training_formulas import formulas
 from .whole_files import write_whole
 
 _OPTIONS = [*(field.name for field in fields(Options) if field.name not in ("arch", "freeze")), "dump_ir"]
+_MODES: dict[str, dict[str, Any]] = {
+    "default": {},
+    "reduce-overhead": {},
+    "max-autotune": {"autotune": True},
+    "max-autotune-no-cudagraphs": {"autotune": True, "cuda_graphs": False},
+}
 _log = logging.getLogger("stepwell")
 _graph_numbers = count()
+# The graphs that can meet a bad index. Their callers cannot ask them, and may never call them again.
+_indexing: list[weakref.ref[Executable]] = []
 
 
 def compile_graph(
     graph: GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
     """What `torch.compile` calls. `options` are those of `stepwell.compile`, and `dump_ir`, a folder for the graphs."""
-    if mode is not None:
-        raise StepwellError(f"the mode {mode!r} is Inductor's; give options, such as options={{'autotune': True}}")
-    chosen = dict(options or {})
+    if mode is not None and mode not in _MODES:
+        raise StepwellError(f"unknown mode {mode!r}; choose from {', '.join(_MODES)}")
+    chosen = {**_MODES[mode or "default"], **(options or {})}
     if unknown := chosen.keys() - set(_OPTIONS):
         raise StepwellError(f"unknown option {unknown.pop()!r}; choose from {', '.join(_OPTIONS)}")
     folder = chosen.pop("dump_ir", None)
@@ -71,8 +82,23 @@ def _compile(name: str, options: Options, folder: Any, graph: GraphModule, input
     report = executable.report
     _log.info("graph %s: %d kernels; fallbacks: %s", name, len(report.kernels), ", ".join(report.fallbacks) or "none")
 
+    if executable.host.FAULTS:
+        _indexing[:] = [*(known for known in _indexing if known()), weakref.ref(executable)]
+
     def run(arguments: list[Any]) -> Any:
+        for known in _indexing:
+            if (other := known()) and other.has_met_fault():
+                other.check()
         with torch.no_grad():
             return executable(*arguments)
 
     return torch_api.taking_a_list(run)
+
+
+@atexit.register
+def _report_last_faults() -> None:
+    for executable in filter(None, (known() for known in _indexing)):
+        try:
+            executable.check()
+        except StepwellError as error:
+            _log.error("stepwell: the results of a compiled call were not valid: %s", error)

@@ -46,7 +46,8 @@ def replacing(*paths: str | PathLike[str], removing: Iterable[Path] = (), durabl
             yield [draft / _NEW for draft in drafts]
             for draft in drafts if durable else ():
                 for part in (draft / _NEW, *draft.glob(f"{_NEW}/**/*")):
-                    _sync(part)
+                    if not part.is_symlink():
+                        _sync(part)
             with _holding_interrupts():
                 for stale in removing:
                     stale.unlink(missing_ok=True)

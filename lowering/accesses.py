@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
-from ..dialects import prim, scalar
+from ..dialects import host, prim, scalar
+from ..dialects.attention import AttentionOp
 from ..dialects.inline_asm import InlineAsmOp
 from ..ir.layout import compose, offset_of, unflatten
 from ..ir.ranges import Ranges, linear_terms
@@ -22,6 +23,23 @@ def is_fusible(op: object) -> bool:
     """Whether an op computes its results, rather than finding them in memory."""
     is_pure = isinstance(op, scalar.ElementwiseOp | prim.PureOp | prim.MaterializeOp)
     return is_pure and isinstance(op.results[0].type, TensorType)
+
+
+def is_pure_library_call(op: Operation) -> bool:
+    """A bit cast is a library call too, but its result is its operand's memory."""
+    if not isinstance(op, prim.PrimCallOp) or op.regions or op.updates or op.through:
+        return False
+    return op.library and op.callee.startswith("aten.") and op.callee != "aten.view.dtype"
+
+
+def has_only_elements_read(value: SSAValue) -> bool:
+    """Whether a copy with the same strides could stand in for a stored tensor. A launch is taken only to read."""
+    return all(
+        has_only_elements_read(user.result)
+        if isinstance(user, host.ViewOp)
+        else isinstance(user, host.LaunchOp | AttentionOp) or is_fusible(user) or is_pure_library_call(user)
+        for user in (use.operation for use in value.uses)
+    )
 
 
 def read_operands(op: Operation) -> Sequence[SSAValue]:

@@ -26,6 +26,7 @@ from .simplify import simplify_block
 
 _CONVOLUTIONS = ("aten.conv2d.default", "aten.conv2d.padding", "aten.convolution.default")
 _CHANNELS_LAST = (0, 2, 3, 1)
+_BIAS = Ref(2)
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ def _stored(value: SSAValue, builder: Builder, copies: dict[SSAValue, SSAValue])
 def _rewrite(call: prim.PrimCallOp, copies: dict[SSAValue, SSAValue]) -> None:
     builder, old = Builder.before(call), call.results[0]
     operands = [_stored(value, builder, copies) for value in call.operands[:2]]
-    settings = call.settings() | {"args": [*call.args[:2], *[None][: len(call.args) - 2], *call.args[3:]]}
+    settings = call.settings() | {"args": [None if leaf == _BIAS else leaf for leaf in call.args]}
     new = name_value(builder.value(prim.PrimCallOp.make(operands, [_channels_last(old)], **settings)), old.name_hint)
     if len(call.operands) > 2:
         new = _plus_bias(new, call.operands[2], builder)

@@ -14,6 +14,7 @@ An artifact is code, and loading it runs that code. The checksums find damage, n
 
 import json
 import os
+import shutil
 import zlib
 from collections.abc import Callable
 from dataclasses import asdict
@@ -35,6 +36,7 @@ from .standalone import SCRIPT, read_own_tensors, write_runtime
 
 KIND = "stepwell-artifact"
 FORMAT_VERSION = 1
+_SOMETIMES_WRITTEN = ("imported.mlir", "inputs.safetensors")
 
 
 def is_artifact(path: str | PathLike[str]) -> bool:
@@ -57,8 +59,20 @@ def save(executable: Executable, path: str | PathLike[str]) -> None:
         with replacing(folder) as (draft,):
             (draft / "kernels").mkdir(parents=True)
             _write(executable, draft)
+            _keep_other_files(folder, draft)
     except OSError as error:
         raise StepwellError(f"cannot write the artifact: {error.strerror}", os.fspath(path)) from None
+
+
+def _keep_other_files(old: Path, draft: Path) -> None:
+    """Such as a tokenizer that the user keeps beside the program."""
+    for item in old.iterdir() if old.is_dir() else ():
+        if item.name in _SOMETIMES_WRITTEN or (draft / item.name).exists():
+            continue
+        if item.is_dir() and not item.is_symlink():
+            shutil.copytree(item, draft / item.name, symlinks=True)
+        else:
+            shutil.copy2(item, draft / item.name, follow_symlinks=False)
 
 
 def _write(executable: Executable, folder: Path) -> None:

@@ -280,6 +280,10 @@ class Executable:
         check_architecture(arch)
         return self._binaries_for(arch)
 
+    def has_met_fault(self) -> bool:
+        """Without waiting for the GPU."""
+        return self._faults is not None and self._faults.any_set()
+
     def check(self) -> None:
         """Waits for the GPU, and raises the error that a kernel has reported since the last check, if one has."""
         for device, placement in list(self._placements.items()):

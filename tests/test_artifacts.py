@@ -74,6 +74,17 @@ def test_damage_to_any_file_is_named(artifact):
         stepwell.load(artifact)
 
 
+def test_saving_again_keeps_the_users_own_files(tmp_path):
+    folder, x = tmp_path / "saved", torch.ones(2)
+    stepwell.compile(lambda x: x + 1, (x,)).save(folder)
+    (folder / "tokenizer").mkdir()
+    (folder / "tokenizer" / "words.txt").write_text("words")
+    (folder / "latest").symlink_to("tokenizer")
+    stepwell.compile(lambda x: x + 2, (x,)).save(folder)
+    assert (folder / "latest" / "words.txt").read_text() == "words" and (folder / "latest").is_symlink()
+    assert stepwell.load(folder)(x).tolist() == [3, 3]
+
+
 def test_saving_leaves_other_folders_alone(tmp_path):
     (tmp_path / "manifest.json").write_text("{}")
     compiled = stepwell.compile(lambda x: -x, (torch.ones(2),))

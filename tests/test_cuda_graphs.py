@@ -153,7 +153,42 @@ def test_each_size_gets_a_graph_up_to_a_limit(replays, monkeypatch):
     model, compiled = compiled_layers(dynamic_shapes=({0: Dim("rows", max=64)},))
     inputs = [randn(rows, 32) for rows in (3, 0, 9, 5, 7) * 3]
     assert_close([compiled(x) for x in inputs], [model(x) for x in inputs], **CLOSE)
-    assert len(replays) == 6 and "no more than 3" in str(compiled.report.remarks)
+    assert len(replays) == 6 and "after 3 recordings" in str(compiled.report.remarks)
+
+
+def test_graphs_that_fall_out_of_use_make_room(replays, monkeypatch):
+    monkeypatch.setattr(replay, "_MOST_RECORDINGS", 2)
+    monkeypatch.setattr(replay, "_CALLS_A_RECORDING", 4)
+    weight, states = randn(32, 32) / 8, randn(6, 4, 32)
+    compiled = stepwell.compile(lambda state: state.copy_(layers(state, weight)).sum(), (randn(4, 32),))
+    for state in states:
+        expected = state.clone()
+        for _ in range(4):
+            compiled(state)
+            expected = layers(expected, weight)
+        assert_close(state, expected, **CLOSE)
+    kinds = compiled._placements[weight.device].run._kinds.values()
+    assert len(replays) == 18 and sum(kind.recording is not None for kind in kinds) == 2
+
+
+def test_weights_too_large_to_copy_are_recorded_again_after_each_move(replays, monkeypatch):
+    monkeypatch.setattr(replay, "_COPIED_BYTES_A_STEP", 64)
+    (model, compiled), x, kept = compiled_layers(), randn(4, 32), []
+    for _ in range(4):
+        kept.append(model.weight.data)
+        model.weight.data = randn(32, 32) / 8
+        assert_close([compiled(x) for _ in range(5)], [model(x)] * 5, **CLOSE)
+    assert len(replays) == 16 and len(set(replays)) == 4
+
+
+def test_inputs_may_move_where_the_program_depends_on_their_strides(replays):
+    def program(x, weight):
+        return layers(x, weight).t().contiguous().flatten().relu_().as_strided((5, 5), (2, 1))
+
+    inputs, weight = randn(8, 4, 32), randn(32, 32) / 8
+    compiled = stepwell.compile(program, (inputs[0], weight))
+    assert_close([compiled(x, weight) for x in inputs], [program(x, weight) for x in inputs], **CLOSE)
+    assert len(replays) == 6
 
 
 def test_a_change_of_pytorchs_settings_is_another_graph(replays):

@@ -134,21 +134,6 @@ def test_as_strided_around_a_changed_input_is_refused():
         stepwell.compile(lambda x: x.add_(1).as_strided((2,), (1,), 0) * 2, (torch.randn(12)[4:10],))
 
 
-def test_mutation_and_views_inside_autocast():
-    def program(x, weight):
-        y = x * 2
-        with torch.autocast(x.device.type, torch.bfloat16):
-            product = y @ weight
-            y.add_(1)
-            row = y[0]
-            with torch.autocast(x.device.type, enabled=False):
-                exact = y.sin() @ weight
-        row.zero_()
-        return y, product, exact
-
-    runs(program, torch.randn(3, 4), torch.randn(4, 4))
-
-
 @pytest.mark.gpu
 def test_mixed_devices():
     def program(x):

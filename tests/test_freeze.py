@@ -70,3 +70,34 @@ def test_state_that_the_program_changes_stays_live():
     model.scale.data = model.total
     with pytest.raises(StepwellError, match="cannot freeze 'scale', which shares memory with 'total'"):
         stepwell.compile(model, (x,), freeze=True)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("ending", [lambda y: y.flatten(1).relu_(), lambda y: y.as_strided((3, 3), (2, 1))])
+def test_weights_are_frozen_where_the_program_depends_on_strides(ending):
+    model = module_of(lambda self, x: ending(x * self.scale.exp()), scale=torch.randn(3, 4))
+    x = torch.randn(2, 3, 4, device=DEVICE)
+    frozen, expected = stepwell.compile(model, (x,), freeze=True), model(x)
+    model.scale.zero_()
+    assert_close(frozen(x), expected)
+    assert "exp(" not in "".join(kernel.source for kernel in frozen.report.kernels)
+
+
+def test_the_callers_autocast_does_not_reach_what_is_folded():
+    model = module_of(lambda self, x: x * (self.a @ self.a).cos(), a=torch.randn(8, 8) * 9)
+    x = torch.ones(8, 8, device=DEVICE)
+    exported = torch.export.export(model, (x,))
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        frozen = stepwell.compile(exported, freeze=True)
+    assert_close(frozen(x), model(x), atol=1e-3, rtol=0)
+
+
+def test_a_long_chain_of_constants_is_folded():
+    def forward(self, x):
+        value = self.start
+        for _ in range(1100):
+            value = value + 1
+        return x + value
+
+    x = torch.zeros(2, device=DEVICE)
+    assert stepwell.compile(module_of(forward, start=torch.zeros(2)), (x,), freeze=True)(x).tolist() == [1100] * 2

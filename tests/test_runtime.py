@@ -201,6 +201,14 @@ def test_weights_are_live():
         compiled(x)
 
 
+def test_a_weight_may_get_other_strides_at_the_same_address():
+    model, x = torch.nn.Linear(4, 4).requires_grad_(False), torch.randn(2, 4)
+    compiled = stepwell.compile(model, (x,))
+    compiled(x)
+    model.weight.data = model.weight.data.t()
+    assert_close(compiled(x), model(x))
+
+
 def test_the_callers_autocast_does_not_reach_the_program():
     x = torch.randn(8, 8)
     compiled = stepwell.compile(lambda x: x @ x, (x,))
@@ -341,7 +349,7 @@ def test_a_result_of_another_dtype_than_was_traced_is_refused():
 def test_a_result_under_autocast_keeps_its_traced_dtype_on_any_device():
     def program(x):
         with torch.autocast("cpu", torch.bfloat16):
-            return x @ x
+            return torch.linalg.matrix_power(x, 2)  # a fallback, which keeps its region
 
     x = torch.eye(2)
     module = stepwell.import_program(program, (x,))

@@ -8,6 +8,8 @@ import pytest
 import stepwell
 import torch
 from harness import DEVICE, ENGINES
+from stepwell import torch_backend
+from stepwell.runtime import faults
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
@@ -199,11 +201,30 @@ def test_the_gradient_of_an_associative_scan(name, tmp_path):
     assert file.read_text().count("associative_scan(") == (name not in ("unrolled", "two shapes"))
 
 
+@pytest.mark.parametrize("mode", ["reduce-overhead", "max-autotune"])
+def test_inductors_modes_are_taken(mode):
+    x = randn(5).detach()
+    assert_close(torch.compile(lambda x: x.sin() + 1, backend="stepwell", mode=mode)(x), x.sin() + 1)
+
+
+def test_a_bad_index_is_reported_by_any_later_graph_or_at_exit(monkeypatch, caplog):
+    monkeypatch.setattr(faults, "pinned_words", lambda *shape: torch.zeros(shape, dtype=torch.int32))
+    pick, other = compiled(lambda x, at: x[at]), compiled(lambda x: -x)
+    pick(torch.ones(3), torch.tensor([1]))
+    flags = torch_backend._indexing[-1]()._faults = faults.FaultFlags([("bad index", "model.py:3")])
+    flags.flags[0][0] = 1
+    with pytest.raises(stepwell.StepwellError, match="bad index"):
+        other(torch.ones(3))
+    flags.flags[0][0] = 1
+    torch_backend._report_last_faults()
+    assert "model.py:3: bad index" in caplog.text and other(torch.ones(1)).item() == -1
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"options": {"max_autotune": True}}, "unknown option 'max_autotune'; choose from backend"),
-        ({"mode": "max-autotune"}, "is Inductor's"),
+        ({"mode": "fastest"}, "unknown mode 'fastest'; choose from default"),
         ({"options": {"strict": True}}, r"test_torch_backend.py:\d+: aten.median.default has no lowering"),
     ],
 )

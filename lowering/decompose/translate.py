@@ -20,7 +20,7 @@ from ...ir.types import TensorType, sizes_in
 from .aliases import Alias, suits_kernels
 from .apply import apply_rule, apply_view_rule
 from .attention import lower_flex_attention
-from .autocast import narrow_autocast_regions
+from .autocast import resolve_autocast
 from .custom_ops import inline_lowerings
 from .eager import EagerCall
 from .reshapes import note_possible_sharing
@@ -40,7 +40,7 @@ def translate_block(block: Block, ranges: Ranges) -> bool:
 
 
 def _sweep(block: Block, ranges: Ranges, known_sizes: set[Size], result_types: Sequence[Attribute] = ()) -> Scope:
-    narrow_autocast_regions(block)
+    resolve_autocast(block)
     scope = Scope(block, ranges, known_sizes)
     *ops, last = block.ops
     for op in ops:

@@ -44,7 +44,11 @@ def capture(program: Any, inputs: Inputs | None, dynamic_shapes: Any) -> Trace:
     if inputs is None:
         name = getattr(program, "__name__", type(program).__name__)
         raise StepwellError(f"example inputs are needed to trace {name}")
-    return trace_of_export(_export(program, inputs, dynamic_shapes))
+    trace = trace_of_export(exported := _export(program, inputs, dynamic_shapes))
+    if trace.graph_module is exported.graph_module:  # or it was traced again, which recorded the casts
+        devices = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+        trace.autocast = {device: torch.get_autocast_dtype(device) for device in devices}
+    return trace
 
 
 def _is_traced(graph_module: GraphModule) -> bool:

@@ -14,7 +14,8 @@ from ...ir.builder import terminator
 from ...ir.errors import StepwellError
 from ...ir.literals import Ref, leaves
 from ...ir.op import name_value
-from .arguments import literal
+from ..decompose.autocast import resolve_autocast
+from .arguments import element_type, literal
 from .containers import nest, rebuilder
 from .graph import GraphImporter
 from .guards import import_guard
@@ -81,6 +82,8 @@ def import_trace(trace: Trace) -> Program:
     )
     main = func.FuncOp("main", (block.arg_types, [result.type for result in results]), Region(block))
     module = new_module([signature, *importer.sizes.declarations(), main])
+    if importer.device in trace.autocast:
+        resolve_autocast(block, around=element_type(trace.autocast[importer.device]))
     return Program(module, importer.weights, trace.example_inputs, rebuilder(trace.output_spec))
 
 

@@ -28,6 +28,7 @@ class Trace:
     ranges: dict[Any, Any] = field(default_factory=dict)  # by torch's symbol
     guard_code: list[str] | None = None  # None where the guards are still in the graph's shape environment
     is_guarded: bool = False  # by the caller, so a guard that the IR cannot hold may be left out
+    autocast: dict[str, torch.dtype] = field(default_factory=dict)  # by device, where it was on around the trace
     parameter_names: list[str] = field(default_factory=list)
     example_inputs: Inputs | None = None
 

@@ -19,7 +19,7 @@ def emit_host(module: ModuleOp) -> str:
     body.emit_main()
     interface.emit_nest_outputs()
     interface.emit_nest_inputs()
-    emit_replay_facts(module, code, interface.sizes, interface.fixed)
+    emit_replay_facts(module, code, interface.sizes, written)
 
     input_labels = [interface.labels[position] for position in interface.inputs]
     header = [

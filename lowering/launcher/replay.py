@@ -5,13 +5,14 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects import host, prim
 from ...dialects.calls import CallOp
-from ...dialects.program import main_of, ranges_of
+from ...dialects.program import main_of, ranges_of, signature_of
 from ...ir.layout import span
 from ...ir.op import source_of
 from ...ir.ranges import Ranges
 from ...ir.remarks import remark
 from ...ir.symbolic import Size, free_symbols, plain
 from ...ir.types import NumberType, TensorType, sizes_in, type_of
+from ..accesses import has_only_elements_read
 from .spelling import Code
 
 _STEPS_OF_A_CALL = 3  # PyTorch's dispatch takes the host as long as so many launches
@@ -19,7 +20,7 @@ _FEWEST_STEPS = 4  # that can cost more than a replay and the copy of one result
 _WITHOUT_BLAS = ("conv1d", "conv2d", "conv3d", "convolution", "sort", "argsort", "topk")
 
 
-def emit_replay_facts(module: ModuleOp, code: Code, sizes: list[Size], fixed: set[int]) -> None:
+def emit_replay_facts(module: ModuleOp, code: Code, sizes: list[Size], written: list[int]) -> None:
     """Emits nothing for a program that is never recorded."""
     block = main_of(module).body.block
     steps = _steps(block)
@@ -29,7 +30,8 @@ def emit_replay_facts(module: ModuleOp, code: Code, sizes: list[Size], fixed: se
         remark("cuda-graphs", f"calls cannot be replayed as a CUDA graph: {found[1]}", source_of(found[0]))
         return
     numbers = [argument.index for argument in block.args if isinstance(argument.type, NumberType)]
-    tensors = sorted(fixed - set(numbers))
+    exposed = [at for at in signature_of(module).fixed_layout if not has_only_elements_read(block.args[at])]
+    tensors = sorted({*written, *exposed} - set(numbers))
     names = [f"number_{position}" for position in numbers] + list(map(str, sizes))
     numbers += range(len(block.args), len(block.args) + len(sizes))
     called = {op.callee.split(".")[1] for op in block.walk() if isinstance(op, CallOp)}
