@@ -76,7 +76,8 @@ def _stored(value: SSAValue, builder: Builder, copies: dict[SSAValue, SSAValue])
 def _rewrite(call: prim.PrimCallOp, copies: dict[SSAValue, SSAValue]) -> None:
     builder, old = Builder.before(call), call.results[0]
     operands = [_stored(value, builder, copies) for value in call.operands[:2]]
-    settings = call.settings() | {"args": [None if leaf == _BIAS else leaf for leaf in call.args]}
+    settings = call.settings()
+    settings["args"] = [None if leaf == _BIAS else leaf for leaf in call.args]
     new = name_value(builder.value(prim.PrimCallOp.make(operands, [_channels_last(old)], **settings)), old.name_hint)
     if len(call.operands) > 2:
         new = _plus_bias(new, call.operands[2], builder)

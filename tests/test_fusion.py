@@ -24,8 +24,9 @@ def test_a_table_lies_as_its_reader_walks_it():
     assert "empty((48, 32), (32, 1)" in compiled.compiled.host_source
 
 
-def test_an_outer_product_is_pointwise():
-    compiled = check(lambda x, y: (x @ y).cos(), torch.randn(3, 9, 1), torch.randn(1, 7), kernels=1)
+@pytest.mark.parametrize("shapes", [((3, 9, 1), (1, 7)), ((1, 1), (1, 1))])
+def test_an_outer_product_is_pointwise(shapes):
+    compiled = check(lambda x, y: (x @ y).cos(), *map(torch.randn, shapes), kernels=1)
     assert "aten." not in compiled.compiled.host_source
 
 

@@ -72,7 +72,7 @@ FORMS = {
     "in place": (lambda c, a, b: c.addmm_(a, b), (9, 20), (9, 24), (24, 20)),
     "einsum": (lambda a, b: torch.einsum("bhqd,bkhd->bkqh", a, b), (2, 3, 5, 8), (2, 7, 3, 8)),
     "ellipsis": (lambda a, b: torch.einsum("...ij,jik", a, b), (2, 3, 4, 5), (5, 4, 6)),
-    "one of each": (torch.mm, (1, 1), (1, 1)),
+    "one row and one column": (torch.mm, (1, 2), (2, 1)),
 }
 
 

@@ -7,6 +7,7 @@ import sys
 import pytest
 import stepwell
 import torch
+import triton
 from harness import DEVICE, ENGINES, check
 from stepwell.lowering.scatter.choose import STRATEGIES
 from stepwell.lowering.triton.helpers import HELPERS
@@ -231,9 +232,16 @@ def test_narrow_keys_survive_the_assembler(tmp_path, monkeypatch):
     index = keys(4, 2**18).to(DEVICE)
     inputs = torch.zeros(4, 128, device=DEVICE), index, torch.ones(2**18, 128, device=DEVICE)
     compiled = stepwell.compile(lambda x, i, v: x.index_add(0, i, v), inputs, scatter="sort")
-    compiled.build(90)
-    (rewritten,) = tmp_path.rglob("*.ptx")
-    assert "16x2" not in rewritten.read_text() and "add.s16 a_high, a_high, b_high;" in rewritten.read_text()
+    ptx_of, original = {}, triton.compile
+
+    def compile_and_note(*args, **kwargs):
+        built = original(*args, **kwargs)
+        ptx_of[built.asm["cubin"]] = built.asm["ptx"]
+        return built
+
+    monkeypatch.setattr(triton, "compile", compile_and_note)
+    used = "".join(ptx_of.get(binary.cubin, "") for binary in compiled.build(90))
+    assert "16x2" not in used and "add.s16 a_high, a_high, b_high;" in used
     if DEVICE.type == "cuda":
         assert compiled(*inputs)[:, 5].tolist() == index.bincount().tolist()
 

@@ -199,8 +199,9 @@ class Indices:
 
     def only_trims(self, bound: Bound) -> bool:
         """Whether a bound excludes no more than the last few of many positions."""
-        is_far = bound not in self._given and isinstance(bound.limit, int) and bound.limit >= 8 * _FEW
-        return is_far and self.ranges.proves_le(bound.position, bound.limit + _FEW)
+        if bound in self._given or not isinstance(bound.limit, int):
+            return False
+        return bound.limit >= 8 * _FEW and self.ranges.proves_le(bound.position, bound.limit + _FEW)
 
     def is_uniform(self, bound: Bound, variable: Size, width: int) -> bool:
         """Whether a bound treats alike the lanes of each vector of `width` along `variable`."""

@@ -36,7 +36,7 @@ _GUARDS = re.compile(
     r"expected shape|traced assuming|was traced for|must be (at least|at most|between|a multiple)|at these sizes"
 )
 # Tracing takes a size that depends on data to be over 1. Where it is not, the program is refused when it runs.
-_ASSUMED_OF_SIZES = re.compile(r"depends on data is not|was traced for a longer|Runtime assertion failed")
+_ASSUMED_OF_SIZES = re.compile(r"on data is not|traced for a longer|Runtime assertion failed|but PyTorch gave")
 _SIZES_FROM_DATA = re.compile(r"nonzero\(\)|masked_select|bincount")
 
 

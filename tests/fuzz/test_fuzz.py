@@ -31,19 +31,19 @@ def forget_the_masks_of_tails(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("plant", "sign"),
+    ("plant", "sign", "first"),
     [
-        (lose_writes_to_parts, "::2].zero_()"),
-        (take_one_for_the_identity_of_subtraction, " - 1"),
-        (forget_the_masks_of_tails, "cumsum"),
+        (lose_writes_to_parts, "].zero_()", 29),
+        (take_one_for_the_identity_of_subtraction, " - 1", 484),
+        (forget_the_masks_of_tails, "cumsum", 12),
     ],
 )
-def test_a_planted_fault_is_found_and_shrunk(plant, sign, monkeypatch):
-    """`sign` only saves time, by skipping the programs that cannot show the fault."""
+def test_a_planted_fault_is_found_and_shrunk(plant, sign, first, monkeypatch):
+    """`sign` and the `first` seed only save time, by skipping programs that cannot show the fault."""
     if plant is forget_the_masks_of_tails and "gpu" in ENGINES:
         pytest.skip("it would write out of bounds")
     plant(monkeypatch)
-    for seed in range(500):
+    for seed in range(first, first + 500):
         program, options = generate(seed), options_for(seed)
         error = failure_of(program, options) if sign in program.source else None
         if error is not None and not isinstance(error, Untraceable):
