@@ -29,7 +29,7 @@ def attend_in_pieces(
 
 
 def differentiate_in_pieces(
-    queries: Tensor, keys: Tensor, values: Tensor, *rest: Any, differentiated: Sequence[bool]
+    queries: Tensor, keys: Tensor, values: Tensor, *rest: Any, differentiated: Sequence[bool | None]
 ) -> Sequence[Any]:
     """The gradients of the queries, the keys, the values, and of each captured tensor."""
     differentiate: Any = torch_api.higher_order_op("flex_attention_backward")
@@ -57,7 +57,7 @@ def differentiate_in_pieces(
     found = (total.to(each.dtype) for total, each in zip(totals, others))
     results = [_joined(own, queries), next(found), next(found)]
     for each, wanted in zip(captured, differentiated):
-        if isinstance(each, Tensor):  # tracing gives each a gradient, even one that is captured only for its size
+        if isinstance(each, Tensor) and wanted is not None:  # tracing may give a gradient to one that needs none
             results.append(next(found) if wanted else each.new_zeros(each.shape))
     return results
 

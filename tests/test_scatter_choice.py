@@ -154,6 +154,8 @@ def test_bad_options_are_named(pipeline, message):
 @pytest.mark.parametrize("layer", ["GCNConv", "GATConv"])
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_graph_layers_compile_whole(layer):
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("PyTorch Geometric 2.8 needs TorchScript, which this PyTorch lacks")
     layers = pytest.importorskip("torch_geometric.nn")
     model = getattr(layers, layer)(8, 16, **({"heads": 2} if layer == "GATConv" else {})).eval()
     check(

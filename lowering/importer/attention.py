@@ -1,7 +1,7 @@
 """What FlexAttention needs on its way in: a trace without its gradient's masks, and the dtypes that eager runs in."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
@@ -67,10 +67,14 @@ def with_eager_types(modification: Any, has_score: bool = False) -> Any:
     return copy
 
 
-def differentiated_by(joint: GraphModule) -> list[bool]:
-    """Whether each captured value gets a gradient. A region yields only those that exist, and so cannot say."""
+def differentiated_by(joint: GraphModule, traced: Sequence[Any]) -> list[bool | None]:
+    """Whether each captured value gets a gradient. A region yields only those that exist, and so cannot say.
+
+    It is None where the `traced` call has no result for it. Older releases of PyTorch have one for every tensor.
+    """
     gradients: Any = joint.graph.output_node().args[0]
-    return [gradient is not None for gradient in gradients[1 + _POSITIONS :]]
+    pairs = zip(gradients[1 + _POSITIONS :], traced[-1], strict=True)
+    return [None if result is None else gradient is not None for gradient, result in pairs]
 
 
 def _is_idle_cast(node: Node, traced: dict[Node, Any]) -> bool:

@@ -175,7 +175,7 @@ class GraphImporter:
             args[3] = with_eager_types(args[3], has_score=True)
             args[4] = (*args[4][:-3], *block, with_eager_types(args[4][-1]))
         if callee == "higher_order.flex_attention_backward":
-            kwargs = {**kwargs, "differentiated": differentiated_by(args[8])}
+            kwargs = {**kwargs, "differentiated": differentiated_by(args[8], node.meta["val"])}
         if callee == "higher_order.flat_apply":
             callee, args = _unwrap_indexing(args)
         if callee == "higher_order.wrap_with_autocast" and args[0] == self.device:

@@ -4,6 +4,8 @@ import math
 import sys
 from typing import Any
 
+import torch
+
 from ....ir.dtypes import DType, signed_int
 from ..registry import Call, rule
 from ..tensors import Tensor, Unsupported, apply, reduce, where
@@ -34,7 +36,7 @@ pointwise("isneginf", lambda x: x.eq(-math.inf) if x.dtype.is_float else is_infi
 pointwise("isreal", lambda x: x.like(True, DType.i1))
 
 unary("sign sgn", lambda x: x if x.dtype is DType.i1 else (x > 0).to(x.dtype) - (x < 0).to(x.dtype))
-unary("angle", lambda x: where(x.isnan(), x, where(x < 0, math.pi, x.like(0))))
+unary("angle", lambda x: where(x.isnan(), x, where(_points_left(x), math.pi, x.like(0))))
 unary("frac", lambda x: x - apply("trunc", x))
 unary("deg2rad", lambda x: x * (math.pi / 180))
 unary("rad2deg", lambda x: x * (180 / math.pi))
@@ -54,6 +56,12 @@ def _ldexp(call: Call, x: Tensor, exponent: Tensor) -> Tensor:
     exponent = exponent.maximum(-limit).minimum(limit)
     third = apply("trunc", exponent / 3)
     return x * apply("exp2", third) * apply("exp2", third) * apply("exp2", exponent - third * 2)
+
+
+def _points_left(x: Tensor) -> Tensor:
+    """Whether -0.0 does depends on the release of PyTorch."""
+    counts_zero = bool(torch.tensor(-0.0, device="cpu").angle())
+    return (x.bitcast(signed_int(x.dtype.bits)) if counts_zero else x) < 0
 
 
 @rule("signbit", pointwise=True)
