@@ -36,7 +36,7 @@ def differentiate_in_pieces(
     *by_query, score_mod, joint, block_mask, scale, options, captured, mask_captured = rest
     block_mask = _with_lists_in_mask(block_mask, keys)
     captured = tuple(
-        each.detach().requires_grad_(wanted) if isinstance(each, Tensor) else each
+        each.detach().requires_grad_(bool(wanted)) if isinstance(each, Tensor) else each
         for each, wanted in zip(captured, differentiated, strict=True)
     )
 
