@@ -120,6 +120,11 @@ def load_exported_programs(
         return _package._load_exported_programs(reader, names, None)
 
 
+def with_torch_function() -> AbstractContextManager[Any]:
+    """Turns it on, and afterwards back to what it was. An export that fails inside Dynamo can leave it off."""
+    return vars(torch._C)["_EnableTorchFunction"]()
+
+
 def without_guard_code(exported: torch.export.ExportedProgram) -> AbstractContextManager[Any]:
     """PyTorch runs an export's guard code when it traces that again. Given sample inputs, it writes and runs more, with
     their keys and the program's string arguments in it unescaped.

@@ -106,3 +106,18 @@ def test_contiguous_gives_the_very_tensor():
 
 def test_a_changed_input_is_returned_as_itself_beside_a_vmap():
     check(lambda x, y: (x.add_(torch.vmap(torch.sin)(y)), y * 2), torch.randn(4, 3), torch.randn(4, 3))
+
+
+def test_an_export_that_leaves_torch_function_off_spoils_nothing():
+    """As one can that fails inside Dynamo, whether it is ours or the user's own."""
+    switch = torch._C.DisableTorchFunction()
+
+    def fail(x):
+        switch.__enter__()
+        raise ValueError("inside Dynamo")
+
+    with pytest.raises(StepwellError, match="export failed"):
+        stepwell.compile(fail, (torch.ones(2),))
+    assert torch._C._is_torch_function_enabled()
+    with torch._C.DisableTorchFunction():
+        assert "contiguous" in str(stepwell.import_program(lambda x: x.contiguous() + 1, (torch.ones(2),)))
