@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from harness import DEVICE, check
 from torch import nn
 from torch.export import Dim
+from torch.nn.attention.flex_attention import flex_attention
 from torch.testing import assert_close
 
 
@@ -56,6 +57,28 @@ def test_autocast_around_compiling_holds_for_every_call(freeze):
 )
 def test_a_region_is_compiled(function):
     check(autocast()(function), *torch.randint(-4, 5, (2, 8, 8)).float())
+
+
+def test_scans_and_branches_are_compiled_under_it():
+    def program(x, w):
+        y = stepwell.associative_scan(torch.maximum, x @ w, 0)
+        return torch.cond(y.sum() > 0, lambda y, w: y @ w, lambda y, w: -(w @ y), (y, w))
+
+    x, w = torch.randint(0, 3, (2, 8, 8), device=DEVICE).float()
+    with autocast():
+        compiled, expected = stepwell.compile(program, (x, w), strict=True), (x @ w).cummax(0).values @ w
+    assert_close(compiled(x, w), expected)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_is_compiled_under_it():
+    def attend(x):
+        return flex_attention(x, x.sin(), x.cos(), lambda score, b, h, m, n: score + (m - n) / 8)
+
+    x = torch.randn(1, 2, 32, 16, device=DEVICE)
+    with autocast():
+        compiled, expected = stepwell.compile(attend, (x,), strict=True), attend(x)
+    assert_close(compiled(x), expected, atol=0.02, rtol=0.02)
 
 
 def test_an_op_that_may_cast_inside_runs_under_autocast():

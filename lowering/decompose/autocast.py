@@ -8,24 +8,25 @@ from collections.abc import Mapping
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
 from ... import torch_api
 from ...dialects import host, prim
 from ...dialects.aten import AtenCallOp
-from ...dialects.program import ranges_of, top_level
+from ...dialects.program import CONTROL_FLOW, ranges_of, top_level
 from ...ir.builder import Builder, replace, terminator
 from ...ir.dtypes import DType
 from ...ir.layout import Order, dense_strides, memory_order
 from ...ir.literals import PROGRAM_DEVICE, Named, Ref
 from ...ir.op import name_value
 from ...ir.ranges import Ranges
-from ...ir.types import TensorType, tensor_type, type_of
+from ...ir.types import TensorType, dtype_of, tensor_type, type_of
 from . import rules  # noqa: F401 (fills the tables)
 from .registry import RULES
 from .schemas import Schema, schema_of
 
 _AUTOCAST = "higher_order.wrap_with_autocast"
+_ONLY_RUN_REGIONS = (*CONTROL_FLOW, "higher_order.associative_scan")
 _ELIGIBLE = (DType.f16, DType.bf16, DType.f32)
 
 Modes = Mapping[Any, list[Any]]  # by device, the settings of a region: the device, dtype, enabled, and caching
@@ -33,20 +34,21 @@ Modes = Mapping[Any, list[Any]]  # by device, the settings of a region: the devi
 
 def resolve_autocast(block: Block, around: DType | None = None) -> None:
     """Opens each region. `around` is the dtype of an autocast that was on while the whole block was traced."""
-    modes = {} if around is None else {PROGRAM_DEVICE: [PROGRAM_DEVICE, around, True, None]}
-    for op in list(block.ops):
-        if isinstance(op, AtenCallOp):
-            _resolve(op, modes)
+    _resolve(list(block.ops), {} if around is None else {PROGRAM_DEVICE: [PROGRAM_DEVICE, around, True, None]})
 
 
-def _resolve(op: AtenCallOp, modes: Modes) -> None:
-    if op.callee == _AUTOCAST:
-        return _open(op, {**modes, op.args[0]: op.args[:4]})
+def _resolve(ops: list[Operation], modes: Modes) -> None:
     enabled = [mode for mode in modes.values() if mode[2]]
-    for mode in enabled if enabled and schema_of(op.callee).may_autocast else ():
-        if not _make_casts(op, None if mode[0] == PROGRAM_DEVICE else mode[0]):
-            op = _wrap(op, mode)
-    return None
+    for op in (op for op in ops if isinstance(op, AtenCallOp)):
+        if op.callee == _AUTOCAST:
+            _open(op, {**modes, op.args[0]: op.args[:4]})
+        elif enabled and op.callee in _ONLY_RUN_REGIONS:
+            _resolve([inner for region in op.regions for inner in region.block.ops], modes)
+        elif enabled and op.callee == "higher_order.flex_attention":  # its modifications run without autocast
+            _cast_all(op, [leaf.position for leaf in op.args[:3]], dtype_of(op.results[0]))
+        elif enabled and schema_of(op.callee).may_autocast:
+            for mode in enabled:
+                op = op if _make_casts(op, None if mode[0] == PROGRAM_DEVICE else mode[0]) else _wrap(op, mode)
 
 
 def _open(op: AtenCallOp, modes: Modes) -> None:
@@ -59,8 +61,7 @@ def _open(op: AtenCallOp, modes: Modes) -> None:
     for inner in inner_ops:
         inner.detach()
         op.parent.insert_op_before(inner, op)
-        if isinstance(inner, AtenCallOp):
-            _resolve(inner, modes)
+    _resolve(inner_ops, modes)
     replace(op, *terminator(body).operands)
 
 
@@ -78,12 +79,15 @@ def _make_casts(op: AtenCallOp, device: str | None) -> bool:
     if not has_policy and not _is_cast_inside(schema, dtype):
         is_known = schema.is_library or schema.rule_in(RULES) is not None
         return is_known and (dtype is floats[min(floats)] or not dtype.is_float)
-    if dtype not in _ELIGIBLE:
-        return False
-    for at, own in floats.items():
-        if own is not dtype:
+    if dtype in _ELIGIBLE:
+        _cast_all(op, list(floats), dtype)
+    return dtype in _ELIGIBLE
+
+
+def _cast_all(op: AtenCallOp, positions: list[int], dtype: DType) -> None:
+    for at in positions:
+        if dtype_of(op.operands[at]) is not dtype:
             op.operands[at] = _cast(op, at, dtype)
-    return True
 
 
 def _is_cast_inside(schema: Schema, dtype: DType) -> bool:
