@@ -116,6 +116,11 @@ def test_a_factor_that_f32_cannot_hold(pipeline):
     )
 
 
+def test_einsum_sums_before_it_multiplies_by_an_operand_that_broadcasts():
+    inputs = torch.tensor([[2.0, 0, -1]] * 2), torch.tensor([[torch.inf], [3]])
+    check(lambda a, b: torch.einsum("ij,kj->ik", a, b), *inputs)
+
+
 @both_ways
 def test_an_empty_sum_is_zero(pipeline):
     check(F.linear, randn(3, 0), randn(5, 0), randn(5), pipeline=pipeline)
