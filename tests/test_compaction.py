@@ -23,3 +23,13 @@ def test_masks_over_some_dimensions():
 def test_code_after_a_revealed_size_is_compiled():
     also = [(torch.randint(-9, 9, (size,)),) for size in (2, 9001)]
     check(lambda x: x[x > 0].cumsum(0), torch.randint(-9, 9, (50,)), also=also, dynamic_shapes=({0: Dim("n", min=2)},))
+
+
+@pytest.mark.parametrize("part", [slice(1, None), slice(1, -3)], ids=str)
+def test_a_slice_of_a_revealed_size_may_be_empty_inside_a_result(part):
+    def program(x):
+        kept = x[x > 0]
+        sums = x[:3, None] + kept[part]
+        return sums, sums[:, :1], kept.diag_embed()[:, part] * 2
+
+    check(program, torch.arange(9.0), also=[(torch.arange(9.0) - 8 + count,) for count in range(6)])

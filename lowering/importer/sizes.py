@@ -48,6 +48,7 @@ class Sizes:
         self._bound: dict[Any, Size] = {}  # by torch's symbol, or by a whole expression that we cannot write
         self._declared: dict[Size, host.SymbolOp] = {}
         self._nonnegative: list[Size] = [0]  # as the guards on the inputs ensure
+        self._clamped: dict[Any, Any] = {}  # each extent that torch wrote as max(0, x) or max(1, x), by its x
 
     def declarations(self) -> list[host.SymbolOp]:
         return list(self._declared.values())
@@ -122,6 +123,8 @@ class Sizes:
 
     def reveal(self, value: int | torch.SymInt, is_extent: bool) -> Size:
         """The size of a result. If it is not known yet it gets a symbol, which that result binds at run time."""
+        if is_extent and (inner := _inside_clamp(expression_of(value), (0, 1))) is not None:
+            self._clamped[inner] = expression_of(value)
         if (size := self.known(value)) is not None:
             return size
         assert isinstance(value, torch.SymInt)
@@ -156,14 +159,10 @@ class Sizes:
         traced: tuple[Any, ...] = tensor.stride()
         if all(isinstance(stride, int) for stride in traced):
             return traced
-        # Torch writes max(1, size) for a size in a stride, which matters only where there are no elements.
-        strides = tuple(self._size(_without_clamps(expression_of(stride))) for stride in traced)
-        if all(stride is not None for stride in strides) and not any(map(_has_clamp, shape)):
+        strides = tuple(self._size(self._in_extents(expression_of(stride))) for stride in traced)
+        if all(stride is not None for stride in strides):
             return strides
-        order = sorted(range(len(shape)), key=lambda dim: -_magnitude(traced[dim]))
-        dense = dense_strides(shape, order)
-        if all(stride is not None for stride in strides) and strides != tuple(map(_without_clamps, dense)):
-            return strides
+        dense = dense_strides(shape, sorted(range(len(shape)), key=lambda dim: -_magnitude(traced[dim])))
         # A stride with a symbol of its own cannot be checked or computed: the tensor is taken as dense, and its
         # views follow suit.
         for stride, replacement in zip(map(expression_of, traced), dense):
@@ -171,19 +170,25 @@ class Sizes:
                 self._bound.setdefault(stride, replacement)
         return dense
 
+    def _in_extents(self, stride: Any) -> Any:
+        """Torch writes an extent in a stride as max(1, extent), which differs only where there are no elements.
 
-def _is_clamp(expression: Any) -> bool:
-    return type(expression).__name__ == "Max" and len(expression.args) == 2 and 1 in expression.args
+        That swallows the extent's own clamp, without which a stride could be negative.
+        """
+
+        def extent(part: Any) -> Any:
+            inner = _inside_clamp(part, (1,))
+            return part if inner is None else self._clamped.get(inner, inner)
+
+        return sympy.bottom_up(stride, extent)
 
 
-def _has_clamp(size: Size) -> bool:
-    return bool(free_symbols(size)) and size.has(symbolic.Max)
-
-
-def _without_clamps(expression: Any) -> Any:
-    if not free_symbols(expression) or expression.is_Symbol:
-        return expression
-    return expression.replace(_is_clamp, lambda clamp: clamp.args[clamp.args[0] == 1])
+def _inside_clamp(expression: Any, floors: tuple[int, ...]) -> Any:
+    """The x of max(floor, x)."""
+    if type(expression).__name__ != "Max" or len(expression.args) != 2:
+        return None
+    floor, inner = sorted(expression.args, key=lambda argument: not argument.is_Integer)
+    return inner if floor in floors else None
 
 
 def _limit(bound: Any) -> int | None:
