@@ -79,7 +79,7 @@ def _einsum(call: Call, equation: str, operands: Sequence[Tensor], *, path: Any 
     for label, size in (pair for labels, x in zip(inputs, operands) for pair in zip(labels, x.shape)):
         sizes[label] = size if sizes.get(label, 1) == 1 else sizes[label]
     summed = [label for label in sizes if label not in output]
-    # Eager sums over what only one operand has, be it by broadcasting, before it multiplies. That shows with infinities.
+    # Where one operand lacks or broadcasts a summed dimension, eager sums the other first. That shows with infinities.
     own_sizes = [dict(zip(labels, x.shape)) for labels, x in zip(inputs, operands)]
     if not summed or any(own.get(label) != sizes[label] for label in summed for own in own_sizes):
         raise Unsupported("it is not a sum over dimensions that both operands have")
