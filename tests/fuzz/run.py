@@ -5,20 +5,24 @@ python tests/fuzz/run.py --start 417 --count 1
 """
 
 import argparse
+import os
 import random
 import re
+import signal
 import sys
 import time
 import traceback
 import warnings
 from collections import Counter
+from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import torch
-from fuzz.programs import generate
+from fuzz.programs import generate, names_in
 from harness import DEVICE, ENGINES, _compare, forcing, on_device, on_engine
 from stepwell import StepwellError
 from stepwell.compiler import Options, compile_program
@@ -28,7 +32,9 @@ from stepwell.lowering.importer import read_program
 from stepwell.lowering.pipeline import default_pipeline
 from stepwell.lowering.scatter.choose import STRATEGIES
 from stepwell.runtime.cutedsl import cutedsl_version
+from workers import Lost, Workers, is_gpu_usable
 
+SEED_SECONDS = 600  # shrinking included, after which a worker counts as hung
 _SCHEDULES = [("loop", (1, 32)), ("loop", (4, 8)), ("split", (1, 64)), ("split", (2, 32))]
 _ENDS_OF_LEVELS = ("decompose", "fuse", "plan-memory")
 _REFUSED_SCHEDULE = re.compile(r"cannot be split|needs the block strategy")
@@ -40,8 +46,8 @@ _ASSUMED_OF_SIZES = re.compile(r"on data is not|traced for a longer|Runtime asse
 _SIZES_FROM_DATA = re.compile(r"nonzero\(\)|masked_select|bincount")
 
 
-class Untraceable(Exception):
-    """PyTorch cannot export the program, so there is nothing to compile."""
+class SetApart(Exception):
+    """The program can show no fault of Stepwell's. The message says why, as a heading for the tally."""
 
 
 def options_for(seed):
@@ -58,11 +64,13 @@ def options_for(seed):
 
 def check(program, options, thorough=False):
     """Raises if a result is wrong. `thorough` also parses and verifies each dump, and assembles the kernels."""
+    if DEVICE.type != "cpu":
+        check_eager(program)
     function, (traced, *others) = program.function(), program.cases()
     try:
         imported = read_program(function, tuple(on_device(traced)), program.dynamic_shapes())
     except StepwellError as error:
-        raise Untraceable if "torch.export failed" in str(error) else error from error
+        raise SetApart("not exported") if "torch.export failed" in str(error) else error from error
     if _has_mistraced_strides(imported, function(*on_device(traced))):
         copy = "{}.clone(memory_format=torch.contiguous_format)"
         copies = tuple((f"v{100 + at}", copy.format(name)) for at, name in enumerate(program.outputs))
@@ -96,6 +104,22 @@ def check(program, options, thorough=False):
         compiled.build(90)
 
 
+def check_eager(program):
+    """Steps were chosen for being exact on a CPU. A GPU lacks some, such as integer products, and rounds in others."""
+    names, used = [name for name, _ in program.steps], {name for _, step in program.steps for name in names_in(step)}
+    every_value = replace(program, outputs=tuple(names or program.outputs)).function()
+    for case, again in zip(program.cases(), program.cases()):
+        try:
+            values = every_value(*on_device(case))
+        except RuntimeError as error:
+            if "not implemented" not in str(error):
+                raise
+            raise SetApart("not implemented in eager") from error
+        for name, value, exact in zip(names, values, every_value(*again)):
+            if name in used and not torch.allclose(value.cpu().double(), exact.double(), 0, 0, equal_nan=True):
+                raise SetApart("not exact in eager")
+
+
 def _has_mistraced_strides(imported, results):
     """Results get the strides that PyTorch's tracer records, and for some indexing those are not eager's."""
     ranges, types = ranges_of(imported.module), main_of(imported.module).function_type.outputs
@@ -122,7 +146,7 @@ def failure_of(program, options, thorough=False):
             check(program, options, thorough)
     except Exception as error:
         is_mistraced = _ASSUMED_OF_SIZES.search(str(error)) and _SIZES_FROM_DATA.search(program.source)
-        return Untraceable() if is_mistraced else error
+        return SetApart("refused for a size from data") if is_mistraced else error
     return None
 
 
@@ -134,30 +158,42 @@ def shrink(program, options, error, thorough=False):
     return program, error
 
 
-def main():
+def run_seed(seed, thorough_every):
+    """The outcome, and for a failure its description."""
+    with warnings.catch_warnings(action="ignore"):
+        program, options, thorough = generate(seed), options_for(seed), seed % thorough_every == 0
+    error = failure_of(program, options, thorough)
+    if error is None or isinstance(error, SetApart):
+        return "right" if error is None else str(error), None
+    if is_gpu_usable():  # or every smaller program would fail too
+        program, error = shrink(program, options, error, thorough)
+    where = traceback.extract_tb(error.__traceback__)[-1]
+    return "failed", f"{options}\n{program}\n# {where.filename}:{where.lineno}: {error!r:.400}"
+
+
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--start", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=100)
+    parser.add_argument("--workers", type=int, default=os.cpu_count())
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop early after this long")
     parser.add_argument("--thorough-every", type=int, default=10, metavar="N", help="parse and assemble each Nth")
-    arguments = parser.parse_args()
-    torch.set_num_threads(1)
-    tally, deadline = Counter(), time.monotonic() + arguments.seconds
-    for seed in range(arguments.start, arguments.start + arguments.count):
-        program, options, thorough = generate(seed), options_for(seed), seed % arguments.thorough_every == 0
-        error = failure_of(program, options, thorough)
-        outcome = "right" if error is None else "not exported" if isinstance(error, Untraceable) else "failed"
-        tally[outcome] += 1
-        if outcome == "failed":
-            program, error = shrink(program, options, error, thorough)
-            where = traceback.extract_tb(error.__traceback__)[-1]
-            print(f"# seed {seed}: {options}\n{program}")
-            print(f"# {where.filename}:{where.lineno}: {error!r:.400}\n", flush=True)
-        if time.monotonic() > deadline:
-            break
-    print(f"seeds {arguments.start} to {seed} on {', '.join(ENGINES)}:", dict(tally))
+    args = parser.parse_args(arguments)
+    seeds, end = range(args.start, args.start + args.count), time.monotonic() + args.seconds
+    workers = Workers(
+        partial(run_seed, thorough_every=args.thorough_every), min(args.workers, args.count), SEED_SECONDS
+    )
+    tally = Counter()
+    with suppress(KeyboardInterrupt), closing(workers.run(seeds, end)) as arriving:
+        for seed, result in arriving:
+            outcome, failure = ("failed", result.reason) if isinstance(result, Lost) else result
+            tally[outcome] += 1
+            if failure:
+                print(f"# seed {seed}: {failure}\n", flush=True)
+    print(f"{tally.total()} of {args.count} seeds from {args.start}, on {', '.join(ENGINES)}:", dict(tally))
     return 1 if tally["failed"] else 0
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a run that is stopped still prints its tally
     sys.exit(main())

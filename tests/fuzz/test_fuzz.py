@@ -1,8 +1,9 @@
 """A few random programs, and proof that the fuzzer finds faults. `run.py` runs any number."""
 
 import pytest
-from fuzz.programs import generate
-from fuzz.run import Untraceable, failure_of, options_for, shrink
+from fuzz import run
+from fuzz.programs import Input, Program, generate
+from fuzz.run import SetApart, failure_of, options_for, shrink
 from harness import ENGINES
 from stepwell.lowering import simplify
 from stepwell.lowering.decompose.aliases import Alias
@@ -13,7 +14,19 @@ from stepwell.lowering.tile.indices import Indices
 def test_a_random_program_matches_eager(seed):
     program = generate(seed)
     error = failure_of(program, options_for(seed), thorough=seed % 10 == 0)
-    assert error is None or isinstance(error, Untraceable), f"{program}\n{error!r}"
+    assert error is None or isinstance(error, SetApart), f"{program}\n{error!r}"
+
+
+@pytest.mark.parametrize(
+    ("on_another_device", "reason"),
+    [(lambda x: x + 2**-10, "not exact in eager"), (lambda x: x.bool(), "not implemented in eager")],
+)
+def test_a_program_that_a_gpu_computes_otherwise_in_eager_is_set_apart(on_another_device, reason, monkeypatch):
+    program = Program((("x0", Input((3, 3), "float32", "dense", 4)),), (2,), (("v0", "x0 @ x0"), ("v1", "v0 * 2")), ())
+    run.check_eager(program)
+    monkeypatch.setattr(run, "on_device", lambda case: map(on_another_device, case))
+    with pytest.raises(SetApart, match=reason):
+        run.check_eager(program)
 
 
 def lose_writes_to_parts(monkeypatch):
@@ -46,7 +59,7 @@ def test_a_planted_fault_is_found_and_shrunk(plant, sign, first, monkeypatch):
     for seed in range(first, first + 500):
         program, options = generate(seed), options_for(seed)
         error = failure_of(program, options) if sign in program.source else None
-        if error is not None and not isinstance(error, Untraceable):
+        if error is not None and not isinstance(error, SetApart):
             break
     else:
         pytest.fail("no program showed the fault")

@@ -4,23 +4,24 @@ python tests/opinfo/run.py 'nn.functional.*_loss' sum --engine gpu --workers 16 
 """
 
 import argparse
-import gc
 import json
-import multiprocessing
 import os
 import signal
 import sys
 import time
-from collections import Counter, deque
+from collections import Counter
 from contextlib import closing, suppress
 from dataclasses import asdict
 from fnmatch import fnmatchcase
-from multiprocessing.connection import wait
+from functools import partial
+from pathlib import Path
 
 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # samples provoke warnings on purpose
+sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import torch
 from entries import DTYPES, VERDICTS, Outcome, Settings, all_entries, run_entry
+from workers import Lost, Workers
 
 ENTRY_SECONDS = 120  # after which a worker counts as hung
 # The slowest entries go first, so that no worker is left with one at the end. On a GPU, eager compiles the first few.
@@ -37,75 +38,8 @@ SLOW = (
 )
 
 
-def serve(connection, settings):
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops its workers
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    torch.set_num_threads(1)
-    all_entries()
-    gc.freeze()  # or each full collection walks the database
-    while True:
-        outcome = run_entry(connection.recv(), settings)
-        connection.send((outcome, _is_healthy(settings)))
-
-
-def _is_healthy(settings):
-    """An illegal access or a failed assertion on a GPU spoils the process for good."""
-    try:
-        return torch.ones(1, device=settings.device).item() == 1
-    except RuntimeError:
-        return False
-
-
-class Worker:
-    def __init__(self, settings):
-        # Forking saves importing the database again, but CUDA does not survive it.
-        context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "fork")
-        self.connection, theirs = context.Pipe()
-        self.process = context.Process(target=serve, args=(theirs, settings), daemon=True)
-        self.process.start()
-        theirs.close()
-
-    def start(self, name):
-        self.name, self.deadline = name, time.monotonic() + ENTRY_SECONDS
-        with suppress(ConnectionError):  # `finish` reports a worker that has ended
-            self.connection.send(name)
-
-    def finish(self):
-        """The outcome, and whether this worker can take another entry."""
-        if not self.connection.poll():
-            return Outcome(self.name, "crash", f"no result after {ENTRY_SECONDS} s"), False
-        try:
-            return self.connection.recv()
-        except (EOFError, ConnectionError):
-            self.process.join()
-            return Outcome(self.name, "crash", f"the worker ended with status {self.process.exitcode}"), False
-
-    def stop(self):
-        self.process.kill()
-        self.process.join()
-
-
 def slowest_first(names):
     return sorted(names, key=lambda name: [not fnmatchcase(name, pattern) for pattern in SLOW])
-
-
-def run_all(names, settings, workers, end):
-    """Yields outcomes as they come, until all are in or the clock reads `end`."""
-    waiting, idle, busy = deque(names), list(workers), []
-    try:
-        while (waiting or busy) and time.monotonic() < end:
-            while waiting and len(busy) < len(workers):
-                busy.append(idle.pop() if idle else Worker(settings))
-                busy[-1].start(waiting.popleft())
-            ready = wait([worker.connection for worker in busy], timeout=1)
-            for worker in [each for each in busy if each.connection in ready or each.deadline < time.monotonic()]:
-                outcome, is_usable = worker.finish()
-                busy.remove(worker)
-                idle.append(worker) if is_usable else worker.stop()
-                yield outcome
-    finally:
-        for worker in idle + busy:  # all at once, since each takes a while to give up its GPU memory
-            worker.process.kill()
 
 
 def describe(outcome):
@@ -157,14 +91,15 @@ def main(arguments=None):
     settings = Settings(args.engine, args.samples, args.seed, dtypes, *modes)
     if not torch.cuda.is_available():
         all_entries()  # forked workers inherit them
-    workers = [Worker(settings) for _ in range(max(args.workers, 1))]
+    workers = Workers(partial(run_entry, settings=settings), args.workers, ENTRY_SECONDS, prepare=all_entries)
     names = slowest_first(name for name in all_entries() if any(fnmatchcase(name, each) for each in args.patterns))
     if not names:
         parser.error("no entry matches")
 
-    outcomes, arriving = [], run_all(names, settings, workers, start + args.time_limit)
+    outcomes, arriving = [], workers.run(names, start + args.time_limit)
     with open(args.json, "w") as log, suppress(KeyboardInterrupt), closing(arriving):
-        for outcome in arriving:
+        for name, outcome in arriving:
+            outcome = Outcome(name, "crash", outcome.reason) if isinstance(outcome, Lost) else outcome
             outcomes.append(outcome)
             print(json.dumps(asdict(outcome)), file=log, flush=True)
             if args.verbose:

@@ -1,6 +1,5 @@
 """A seeded share of PyTorch's OpInfo entries. `run.py` runs them all."""
 
-import math
 import multiprocessing
 import os
 import random
@@ -64,10 +63,11 @@ def test_a_crashing_rule_is_caught(monkeypatch):
 
 
 @pytest.mark.skipif(ON_GPU or "fork" not in multiprocessing.get_all_start_methods(), reason="needs forked workers")
-def test_a_lost_worker_costs_one_entry(monkeypatch):
+def test_a_lost_worker_costs_one_entry(monkeypatch, capsys):
     monkeypatch.setitem(RULES, "sin", lambda call, x: os._exit(3))
-    outcomes = run.run_all(["sin", "cos"], Settings(samples=1), [run.Worker(Settings(samples=1))], math.inf)
-    assert [outcome.verdict for outcome in outcomes] == ["crash", "compiled"]
+    assert run.main(["sin", "tan", "--workers", "1", "--samples", "1"]) == 1
+    printed = capsys.readouterr().out
+    assert "sin the worker ended with status 3" in printed and "1 agree, with no fallback" in printed
 
 
 def test_a_run_that_is_out_of_time_fails_and_says_what_is_left(capsys):
