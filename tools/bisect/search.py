@@ -1,10 +1,8 @@
-"""Running the IR after each pass, and then each kernel, until one departs from eager PyTorch."""
+"""Running the IR after each pass until it departs from eager PyTorch."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Literal
 
 import torch
@@ -12,13 +10,11 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from ...compiler import Options, compile_program
-from ...dialects import kernel, prim
-from ...dialects.program import kernels_of, launches_of
+from ...dialects.program import kernels_of
 from ...dialects.text import verify
 from ...ir.errors import StepwellError
 from ...ir.op import source_of, structural_key
 from ...ir.passes import failed_pass
-from ...ir.types import dtype_of
 from ...lowering.importer import Program
 from ...runtime.executable import Executable
 from ...runtime.interpreter import interpret
@@ -27,6 +23,7 @@ from ..devices import architecture_for
 from ..errors import first_line
 from ..launchers import launchers_for
 from ..verify import SEED, Expected
+from .kernels import find_culprit, untiled_kernels
 
 GIVEN, CODE = "the IR as given", "the generated code"
 
@@ -132,55 +129,16 @@ class Search:
         return next(iter(self.expected.problems(result, arguments)), None)
 
     def _blame_kernel(self, departure: Departure, module: ModuleOp, last_right: ModuleOp | None) -> Departure:
-        """Runs more and more of the module's kernels, and for the rest those that were right, until one does harm."""
-        right = self._untiled_kernels if last_right is None else kernels_of(last_right)
-        own, launchers = kernels_of(module), launchers_for(module, self.device)
-        suspects = [name for name in launches_of(module) if name in right and _can_stand_in(right[name], own[name])]
-        stand_ins = {**launchers, **{name: right[name] for name in suspects}}
-        if last_right is not None:
-            stand_ins |= {name: run for name, run in launchers_for(last_right, self.device).items() if name in suspects}
-
-        def is_wrong_with(trusted: Mapping[str, Any]) -> bool:
-            return self._problem_in(module, {**stand_ins, **trusted}) is not None
-
-        if not suspects or is_wrong_with({}):
+        if last_right is None:
+            right, launchers = untiled_kernels(self.eager, self.options, self.device), {}
+        else:
+            right, launchers = kernels_of(last_right), launchers_for(last_right, self.device)
+        own = launchers_for(module, self.device)
+        culprit = find_culprit(module, own, right, launchers, lambda mix: self._problem_in(module, mix) is not None)
+        if culprit is None:
             return departure
-        low, high = 0, len(suspects)  # right with the first `low` of its own kernels, and wrong with the first `high`
-        while high - low > 1:
-            middle = (low + high) // 2
-            is_wrong = is_wrong_with({name: launchers.get(name, own[name]) for name in suspects[:middle]})
-            low, high = (low, middle) if is_wrong else (middle, high)
-        name = suspects[low]
-        detail = departure.detail
-        earlier = {other: launchers.get(other, own[other]) for other in suspects[:low]}
-        if name in launchers and not is_wrong_with(earlier | {name: own[name]}):
-            backend = getattr(own[name], "backend", None)
+        op, detail = kernels_of(module)[culprit.name], departure.detail
+        if culprit.is_right_when_interpreted:
+            backend = getattr(op, "backend", None)
             detail += f"; the kernel's IR is right when interpreted, so the fault is in its {backend} code"
-        return replace(departure, detail=detail, kernel=name, source=source_of(own[name]))
-
-    @cached_property
-    def _untiled_kernels(self) -> dict[str, Any]:
-        """What the compiler itself makes of the program, for IR that was given with kernels that may be edited."""
-        found: dict[str, Any] = {}
-
-        def after_pass(step: ModulePass, module: ModuleOp) -> None:
-            if step.name == "schedule":
-                found.update({name: op.clone() for name, op in kernels_of(module).items()})
-            elif step.name == "splice-hooks":  # a template is no kernel until then
-                found.update({name: op for name, op in kernels_of(module).items() if op.strategy == "template"})
-                raise _Stop(None)
-
-        with suppress(_Stop, StepwellError):
-            compile_program(self.eager, self.options, device=self.device, after_pass=after_pass)
-        return found
-
-
-def _can_stand_in(right: prim.KernelOp | kernel.FuncOp, suspect: prim.KernelOp | kernel.FuncOp) -> bool:
-    if isinstance(right, kernel.FuncOp):
-        return isinstance(suspect, kernel.FuncOp) and right.body.block.arg_types == suspect.body.block.arg_types
-    tensors = [*right.block.args, *(store.result for store in right.stores)]
-    if isinstance(suspect, prim.KernelOp):
-        own = [*suspect.block.args, *(store.result for store in suspect.stores)]
-        return [value.type for value in own] == [value.type for value in tensors]
-    buffers = [kernel.BufferType(dtype_of(value)) for value in tensors]
-    return list(suspect.body.block.arg_types[: len(buffers)]) == buffers
+        return replace(departure, detail=detail, kernel=culprit.name, source=source_of(op))
