@@ -1,6 +1,6 @@
 """The `splice-hooks` pass: from `prim.template` to a kernel that the host launches."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +21,7 @@ from ...ir.ranges import Ranges
 from ...ir.remarks import remark
 from ...ir.symbolic import Size, compare, is_symbolic, minimum
 from ...ir.templates import HOOK_LANES
-from ...ir.types import dtype_of, scalar_type, tile_type, type_of
+from ...ir.types import TensorType, dtype_of, scalar_type, tile_type, type_of
 from ..outline import unused_name
 from ..tile.elements import build_kernel
 
@@ -49,6 +49,8 @@ class SpliceHooks(ModulePass):
 
 
 class _Splicer:
+    """Builds one template's kernel, whose parameters are its buffers and then its sizes, and then its launch."""
+
     def __init__(self, op: TemplateOp, ranges: Ranges) -> None:
         self.op, self.ranges, self.body = op, ranges, Block()
         # The source is the key in the cache, so none of the program's own names may reach it.
@@ -71,45 +73,57 @@ class _Splicer:
     def build(self) -> kernel.FuncOp:
         op, operands = self.op, list[SSAValue]()
         hooks = [self._hook(region.block) for region in op.regions]
+        pairs = list(zip((*op.operands, *op.results), self.buffers))
+        inputs, outputs = pairs[: op.inputs], pairs[len(op.operands) :]
+        tensors = [self._describe(type_of(tensor), buffer, operands) for tensor, buffer in inputs + outputs]
+        settings = {"key": op.key, "tensors": tensors, "outputs": len(outputs), "parameters": op.parameters}
+        Builder(self.body, location=op.location).add(SplicedOp.make(operands, [], hooks, **settings))
+        return kernel.FuncOp.make([], [], [self.body], strategy="template", warps=1, backend="cutedsl")
+
+    def _describe(self, type_: TensorType, buffer: SSAValue, operands: list[SSAValue]) -> list[Any]:
+        """[buffer, shape, strides]. What is given only at the launch is added to `operands`, and referred to."""
 
         def refer(value: SSAValue) -> Ref:
             operands.append(value)
             return Ref(len(operands) - 1)
 
-        def describe(tensor: SSAValue, buffer: SSAValue) -> list[Any]:
-            type_ = type_of(tensor)
-            reach = sum(
-                self.ranges.bounds(size)[1] * step
-                for size, step in zip(type_.shape, type_.strides)
-                if step and not is_symbolic(step)
-            )
-            # CuteDSL would multiply by a constant stride in 32 bits.
-            is_wide = reach >= _I32_LIMIT
-            self.extents += type_.shape
-            # CuteDSL refuses a constant size of 0.
-            shape = [refer(self._size(size)) if is_symbolic(size) or size == 0 else size for size in type_.shape]
-            strides = [
-                refer(self._size(step)) if is_symbolic(step) or (is_wide and step > 1) else step
-                for step in type_.strides
-            ]
-            return [refer(buffer), shape, strides]
+        def size(value: Size, is_argument: bool) -> Ref | Size:
+            return refer(self._size(value)) if is_argument or is_symbolic(value) else value
 
-        pairs = list(zip((*op.operands, *op.results), self.buffers))
-        tensors = [describe(*pair) for pair in pairs[: op.inputs] + pairs[len(op.operands) :]]
-        settings = {"key": op.key, "tensors": tensors, "outputs": len(op.results), "parameters": op.parameters}
-        Builder(self.body, location=op.location).add(SplicedOp.make(operands, [], hooks, **settings))
-        return kernel.FuncOp.make([], [], [self.body], strategy="template", warps=1, backend="cutedsl")
+        self.extents += type_.shape
+        fixed = [(extent, step) for extent, step in zip(type_.shape, type_.strides) if step and not is_symbolic(step)]
+        is_wide = sum(self.ranges.bounds(extent)[1] * step for extent, step in fixed) >= _I32_LIMIT
+        # CuteDSL refuses a constant size of 0, and would multiply by a constant stride in 32 bits.
+        shape = [size(extent, extent == 0) for extent in type_.shape]
+        strides = [size(step, is_wide and step not in (0, 1)) for step in type_.strides]
+        return [refer(buffer), shape, strides]
 
     def _hook(self, hook: Block) -> Block:
-        """Tiles the hook as a pointwise kernel, and then hands it its arguments instead of loading and storing them."""
+        """Tiles the hook as a pointwise kernel, and makes of that a function of tiles."""
         count = len(hook.args) - len(self.op.captured)
         settings = {"sym_name": "hook", "rows": HOOK_LANES, "strategy": "flat", "tile": [HOOK_LANES, 1]}
         assert hook.parent is not None
         tiled = build_kernel(prim.KernelOp.make([], [], [hook.parent.clone().detach_block(0)], **settings), self.ranges)
         body = tiled.function.body.detach_block(0)
         parameters = list(body.args)
+        self._pass_tiles_directly(body, parameters[:count])
+
+        # The kernel's other parameters become the template's. The buffers of the arguments and the result are unused.
+        captured = self.buffers[self.op.inputs : len(self.op.operands)]
+        outer: list[SSAValue | None] = [*[None] * count, *captured, None]
+        if tiled.fault is not None:
+            self.gathers.append(tiled.fault)
+            outer.append(self._add_buffer(DType.i32, "fault"))
+        for parameter, value in zip(parameters, [*outer, *map(self._size, tiled.sizes)], strict=True):
+            if value is not None:
+                parameter.replace_all_uses_with(value)
+            body.erase_arg(parameter)  # type: ignore[arg-type]
+        return body
+
+    def _pass_tiles_directly(self, body: Block, buffers: Sequence[SSAValue]) -> None:
+        """The body takes a tile in place of loading from each of `buffers`, and yields what it stored."""
         (store,) = (op for op in body.ops if isinstance(op, kernel.StoreOp))
-        for buffer in parameters[:count]:
+        for buffer in buffers:
             given = body.insert_arg(tile_type([HOOK_LANES], kernel.element_type(buffer)), len(body.args))
             for load in [use.operation for use in buffer.uses]:
                 if load.operands[1] is not store.offset:
@@ -122,17 +136,6 @@ class _Splicer:
             result.name_hint = None
         if uses_position := [op for op in body.ops if isinstance(op, kernel.RangeOp)]:
             raise self._not_pointwise(_first_located(uses_position[0]))
-
-        # What takes the place of each parameter: nothing for the arguments' buffers and the result's, which are unused.
-        outer: list[SSAValue | None] = [*[None] * count, *self.buffers[self.op.inputs : len(self.op.operands)], None]
-        if tiled.fault is not None:
-            self.gathers.append(tiled.fault)
-            outer.append(self._add_buffer(DType.i32, "fault"))
-        for parameter, value in zip(parameters, [*outer, *map(self._size, tiled.sizes)], strict=True):
-            if value is not None:
-                parameter.replace_all_uses_with(value)
-            body.erase_arg(parameter)  # type: ignore[arg-type]
-        return body
 
     def _not_pointwise(self, op: Operation) -> StepwellError:
         message = "a hook sees one set of arguments at a time, so it cannot reorder or count them"
