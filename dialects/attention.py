@@ -1,6 +1,7 @@
 """Attention with modified scores: on whole tensors, and as the step that a template does for a block of a kernel."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
 from xdsl.ir import Block, Operation, SSAValue
@@ -164,13 +165,14 @@ def can_modify_scores(op: Operation) -> bool:
 class AttendOp(Op):
     """Attention for 128 queries over `turns` tiles of so many `keys`, done and stored by the Hopper template.
 
-    The operands are the batch and head of the queries, those of the keys, the first query, the turns, a counter that
-    starts at zero, and what `tensors` refers to: [buffer, shape, strides] of the queries, keys, values and output.
+    The operands are six numbers: the batch and head of the queries, those of the keys, the first query and the turns.
+    A counter that starts at zero follows, and then what `tensors` refers to, which gives [buffer, shape, strides] for
+    the queries, keys, values and output.
 
-    The first region takes a turn, and yields the first key of its tile and whether that is cut. The second takes an
-    even key and the steps from there to each column, and yields what is best read while the products are under way.
-    The third takes the products of a whole tile, the key, the steps and what was read, and yields the scores. The
-    fourth, if any tile is cut, does the same for those.
+    The template calls the regions on each turn. `key_tile(turn)` yields the first key of the tile, and whether a mask
+    or the end of the keys cuts it. `read(key, steps)` takes an even key and the steps from there to each column, and
+    yields what is best read while the products are under way. `score_whole(products, key, steps, *read)` yields the
+    scores of a tile that is not cut. `score_cut`, there only if some tile is, does the same for the others.
 
     A weight is `2^(factor * (score - peak))`. The results are the peak of each row, which leaves no weight above
     `2^slack`, and the total of its weights. A row without any gives `empty`.
@@ -188,27 +190,44 @@ class AttendOp(Op):
     empty: float = setting()
     processors: int = setting()
 
+    HOOKS: ClassVar = ("key_tile", "read", "score_whole", "score_cut")
+    NUMBERS: ClassVar = 6
+
+    @property
+    def numbers(self) -> Sequence[SSAValue]:
+        return self.operands[: self.NUMBERS]
+
+    @property
+    def counter(self) -> SSAValue:
+        return self.operands[self.NUMBERS]
+
     def check(self) -> None:
-        parent, number = self.parent_op(), scalar_type(DType.i32)
+        parent = self.parent_op()
         is_template = isinstance(parent, kernel.FuncOp) and parent.strategy == "template"
         require(is_template and attend_in(parent.body.block) is self, "must stand once in a template's kernel")  # type: ignore[union-attr]
-        expected = (*[number] * 6, kernel.BufferType(DType.i64))
-        require(self.operand_types[:7] == expected, "takes six numbers of i32, and then a counter")
+        self._check_operands()
+        require(self.result_types == (tile_type([TEMPLATE_ROWS, 1], DType.f32),) * 2, "gives two f32 for each row")
+        self._check_hooks()
+        require(self.processors > 0 and self.factor > 0 and self.slack >= 0, "has a setting that must be positive")
+
+    def _check_operands(self) -> None:
+        leading = (*[scalar_type(DType.i32)] * self.NUMBERS, kernel.BufferType(DType.i64))
+        require(self.operand_types[: len(leading)] == leading, "takes six numbers of i32, and then a counter")
         refs = [leaf.position for leaf in leaves(self.tensors) if isinstance(leaf, Ref)]
         are_arguments = all(at < len(self.operands) and self.operands[at].owner is self.parent for at in refs)
         require(are_arguments and len(self.tensors) == 4, "has four tensors, made of the kernel's arguments")
-        require(all(len(list(leaves(entry))) == 9 for entry in self.tensors), "a tensor has four dimensions")
-        require(self.result_types == (tile_type([TEMPLATE_ROWS, 1], DType.f32),) * 2, "gives two f32 for each row")
+        require(all(len(list(leaves(entry))) == 1 + 4 + 4 for entry in self.tensors), "a tensor has four dimensions")
+
+    def _check_hooks(self) -> None:
         blocks = [region.block for region in self.regions]
         has_regions = len(blocks) in (3, 4) and all(isinstance(block.last_op, scalar.YieldOp) for block in blocks)
         require(has_regions, "needs three or four regions that yield")
-        found = [(tuple(block.arg_types), terminator(block).operand_types) for block in blocks]
-        products, read = tile_type([TEMPLATE_ROWS, self.keys], DType.f32), found[1][1]
-        columns = number, tile_type([1, self.keys], DType.i32)
-        scoring = [((products, *columns, *read), (products,))] * (len(blocks) - 2)
-        expected = [((number,), (number, scalar_type(DType.i1))), (columns, read), *scoring]
-        require(found == expected, "its regions must find tiles, read, and give scores")
-        require(self.processors > 0 and self.factor > 0 and self.slack >= 0, "has a setting that must be positive")
+        key_tile, read, *scoring = [(tuple(block.arg_types), terminator(block).operand_types) for block in blocks]
+        number, products = scalar_type(DType.i32), tile_type([TEMPLATE_ROWS, self.keys], DType.f32)
+        columns, (read_from, was_read) = (number, tile_type([1, self.keys], DType.i32)), read
+        finds_tiles = key_tile == ((number,), (number, scalar_type(DType.i1)))
+        scores = all(hook == ((products, *columns, *was_read), (products,)) for hook in scoring)
+        require(finds_tiles and read_from == columns and scores, "its regions must find tiles, read, and give scores")
 
 
 def attend_in(block: Block) -> AttendOp | None:

@@ -3,6 +3,8 @@
 import ast
 from typing import Any
 
+from xdsl.ir import SSAValue
+
 from ...dialects import kernel, scalar
 from ...dialects.attention import TEMPLATE_ROWS, AttendOp, attend_in
 from ...dialects.inline_asm import asms_in
@@ -24,7 +26,7 @@ def emit_attention(function: kernel.FuncOp) -> dict[str, Any]:
     file.names.taken |= {"block", "rows", "matrices"}
     name, job = file.names.fresh(function.sym_name), file.names.fresh("job")
     printer = _JobPrinter(file)
-    variables = {value: printer.declare(value) for value in arguments}
+    variables: dict[SSAValue, str] = {value: printer.declare(value) for value in arguments}
     signature = {variables[value]: file.parameter_type(value) for value in arguments}
     printer.print_block(function.body.block)
     used = [variables[value] for value in arguments if any(use.operation is not op for use in value.uses)]
@@ -32,11 +34,11 @@ def emit_attention(function: kernel.FuncOp) -> dict[str, Any]:
     def text(item: Any) -> str:
         if isinstance(item, list):
             return f"[{', '.join(map(text, item))}]"
-        return variables[op.operands[item.position]] if isinstance(item, Ref) else str(item)  # type: ignore[index]
+        return variables[op.operands[item.position]] if isinstance(item, Ref) else str(item)
 
     matrices = [f"        sw.Matrix({', '.join(map(text, entry))})," for entry in op.tensors]
     settings = [f"{key}={ast.unparse(file.literal(value))}" for key, value in op.settings().items() if key != "tensors"]
-    given = [job, f"[{', '.join(used)}]", "blocks", "matrices", text(Ref(6)), "stream", *settings]
+    given = [job, f"[{', '.join(used)}]", "blocks", "matrices", variables[op.counter], "stream", *settings]
     parameters = [f"{key}: {'cute.Pointer' if kind.startswith('*') else kind}" for key, kind in signature.items()]
     entry = [
         "@cute.jit",
@@ -78,12 +80,12 @@ class _JobPrinter(HookPrinter):
 
     def _kernel_attend(self, op: AttendOp) -> None:
         hooks = []
-        for region, hint in zip(op.regions, ("key_tile", "read", "score_whole", "score_cut")):
+        for region, hint in zip(op.regions, op.HOOKS):
             hooks.append(self.fresh(hint))
             self.lines.append("")
             with self.indented(f"def {hooks[-1]}({', '.join(map(self.declare, region.block.args))}):"):
                 self.print_block(region.block)
         self.lines.append("")
-        given = [*(ast.unparse(self.of(value)) for value in op.operands[:6]), *hooks]
+        given = [*(ast.unparse(self.of(value)) for value in op.numbers), *hooks]
         for line in listed(f"{', '.join(map(self.declare, op.results))} = yield sw.Attend", given, "", self.depth):
             self.line(line)

@@ -61,17 +61,18 @@ def run_attend(
     op: AttendOp, bodies: Sequence[Callable[..., Any]], registers: list[Any], *operands: Any
 ) -> Generator[Any, Any, list[Tensor]]:
     """`bodies` are the regions, as the kernel interpreter runs blocks."""
-    batch, head, key_batch, key_head, first_row, turns = map(int, operands[:6])
+    batch, head, key_batch, key_head, first_row, turns = map(int, operands[: op.NUMBERS])
+    hooks = dict(zip(op.HOOKS, bodies))
     queries, keys, values, output = tensors_of(op.tensors, operands)
     own, steps = _rows(queries[batch, head], first_row, TEMPLATE_ROWS), torch.arange(op.keys, dtype=torch.int32)[None]
     scores, seen = [torch.empty(TEMPLATE_ROWS, 0)], [values.new_empty(0, values.shape[3])]
     for turn in range(turns):
-        first, is_cut = yield from bodies[0](registers, [torch.tensor(turn, dtype=torch.int32)])
-        if first < 0 or first % op.keys or (is_cut and len(bodies) < 4):
+        first, is_cut = yield from hooks["key_tile"](registers, [torch.tensor(turn, dtype=torch.int32)])
+        if first < 0 or first % op.keys or (is_cut and "score_cut" not in hooks):
             raise StepwellError(f"attention cannot take the tile from key {int(first)} on")
         products = own.float() @ _rows(keys[key_batch, key_head], int(first), op.keys).float().T
-        read = yield from bodies[1](registers, [first, steps])
-        scores += yield from bodies[3 if is_cut else 2](registers, [products, first, steps, *read])
+        read = yield from hooks["read"](registers, [first, steps])
+        scores += yield from hooks["score_cut" if is_cut else "score_whole"](registers, [products, first, steps, *read])
         seen.append(_rows(values[key_batch, key_head], int(first), op.keys))
     result, peak, total = _weighted_mean(torch.cat(scores, 1), torch.cat(seen), op.factor, op.empty)
     target = output[batch, head, first_row : first_row + TEMPLATE_ROWS]
