@@ -110,7 +110,7 @@ STEPS = {
     ],
     "control": [
         "torch.cond({b}.any(), lambda p: p.flip({d}).clone() * 2, lambda p: p + p, ({a}.contiguous(),))",
-        "{a} + ({b} > 0).any().item()",
+        "{a} + ({b} > 0).sum().clamp(max=3).item()",
     ],
     "product": [
         "{a}.nan_to_num(0, 0, 0).double() @ {b}.nan_to_num(0, 0, 0).double().transpose(-1, 0)",
