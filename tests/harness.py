@@ -76,7 +76,7 @@ def check(function, *inputs, kernels=None, fallbacks=(), also=(), dynamic_shapes
     for engine in ENGINES:
         compiled = on_engine(lowered, program, engine)
         for case in (inputs, *also):
-            _compare(compiled, function, program, case, magnitude)
+            compare_with_eager(compiled, function, program, case, magnitude)
     assert sorted(compiled.report.fallbacks) == sorted(fallbacks)
     assert kernels is None or len(compiled.report.kernels) == kernels, [k.name for k in compiled.report.kernels]
     if DEVICE.type == "cpu":
@@ -96,7 +96,7 @@ def on_engine(lowered, program, engine):
     )
 
 
-def _compare(compiled, function, program, case, magnitude):
+def compare_with_eager(compiled, function, program, case, magnitude=None):
     ours, theirs = on_device(case), on_device(case)
     wide = copy_arguments(main_arguments(program, (tuple(theirs), {})), widen=True)
     sums = magnitude and magnitude(*wide[len(wide) - len(case) :])

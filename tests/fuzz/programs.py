@@ -197,6 +197,11 @@ class Program:
         exec(self.source, namespace)
         return namespace["program"]
 
+    def values(self, case):
+        """What eager gives for each step."""
+        names = [name for name, _ in self.steps]
+        return dict(zip(names, replace(self, outputs=(*names, *self.outputs)).function()(*case)))
+
     def cases(self):
         return [[given.make(size) for _, given in self.inputs] for size in self.sizes]
 
@@ -298,7 +303,7 @@ def _try(expression, state, mutates):
         target, index = (operands[name] for name in names_in(expression)[:2])
         if index.numel() * math.prod(target.shape[1:]) > _MOST_ELEMENTS:
             return "fails"
-    if "atten" in expression.replace("flatten", "") and not all(x.numel() for x in operands.values()):
+    if re.search(r"\battend|_attention", expression) and not all(x.numel() for x in operands.values()):
         return "fails"  # with no heads, PyTorch 2.11 divides by zero and ends the process
     wide = {name: x.double() if x.is_floating_point() else x for name, x in operands.items()}
     if "attend" in expression and max(x.numel() // x.shape[-1] if x.ndim else 0 for x in operands.values()) > 300:

@@ -23,7 +23,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import torch
 from fuzz.programs import generate, names_in
-from harness import DEVICE, ENGINES, _compare, forcing, on_device, on_engine
+from harness import DEVICE, ENGINES, compare_with_eager, forcing, on_device, on_engine
 from stepwell import StepwellError
 from stepwell.compiler import Options, compile_program
 from stepwell.dialects.program import main_of, ranges_of
@@ -47,7 +47,7 @@ _SIZES_FROM_DATA = re.compile(r"nonzero\(\)|masked_select|bincount")
 
 
 class SetApart(Exception):
-    """The program can show no fault of Stepwell's. The message says why, as a heading for the tally."""
+    """The program shows no fault of Stepwell's, but was not checked in full. The message is a heading for the tally."""
 
 
 def options_for(seed):
@@ -96,27 +96,27 @@ def check(program, options, thorough=False):
         raise
     for engine in ENGINES:
         compiled = on_engine(lowered, imported, engine)
-        _compare(compiled, function, imported, traced, None)
-        for case in others:
-            if _passes_the_guards(compiled, case):
-                _compare(compiled, function, imported, case, None)
+        admitted = [case for case in others if _passes_the_guards(compiled, case)]
+        for case in (traced, *admitted):
+            compare_with_eager(compiled, function, imported, case)
     if thorough and DEVICE.type == "cpu":
         compiled.build(90)
+    if len(admitted) < len(others):
+        raise SetApart("right, but guarded against its other size")
 
 
 def check_eager(program):
     """Steps were chosen for being exact on a CPU. A GPU lacks some, such as integer products, and rounds in others."""
-    names, used = [name for name, _ in program.steps], {name for _, step in program.steps for name in names_in(step)}
-    every_value = replace(program, outputs=tuple(names or program.outputs)).function()
+    used = {name for _, step in program.steps for name in names_in(step)}
     for case, again in zip(program.cases(), program.cases()):
         try:
-            values = every_value(*on_device(case))
+            values = program.values(on_device(case))
         except RuntimeError as error:
             if "not implemented" not in str(error):
                 raise
             raise SetApart("not implemented in eager") from error
-        for name, value, exact in zip(names, values, every_value(*again)):
-            if name in used and not torch.allclose(value.cpu().double(), exact.double(), 0, 0, equal_nan=True):
+        for name, exact in program.values(again).items():
+            if name in used and not torch.allclose(values[name].cpu().double(), exact.double(), 0, 0, equal_nan=True):
                 raise SetApart("not exact in eager")
 
 
@@ -140,12 +140,17 @@ def _passes_the_guards(compiled, case):
     return True
 
 
+def _has_short_size_from_data(program):
+    names = [name for name, step in program.steps if _SIZES_FROM_DATA.search(step)]
+    return any(len(program.values(case)[name]) <= 1 for name in names for case in program.cases())
+
+
 def failure_of(program, options, thorough=False):
     try:
         with warnings.catch_warnings(action="ignore"):
             check(program, options, thorough)
     except Exception as error:
-        is_mistraced = _ASSUMED_OF_SIZES.search(str(error)) and _SIZES_FROM_DATA.search(program.source)
+        is_mistraced = _ASSUMED_OF_SIZES.search(str(error)) and _has_short_size_from_data(program)
         return SetApart("refused for a size from data") if is_mistraced else error
     return None
 
@@ -153,9 +158,15 @@ def failure_of(program, options, thorough=False):
 def shrink(program, options, error, thorough=False):
     """A program that fails as this one does, and from which no part can be taken."""
     for smaller in program.smaller():
-        if type(again := failure_of(smaller, options, thorough)) is type(error):
+        again = failure_of(smaller, options, thorough)
+        if type(again) is type(error) and _place_of(again) == _place_of(error):
             return shrink(smaller, options, again, thorough)
     return program, error
+
+
+def _place_of(error):
+    where = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{where.filename}:{where.lineno}"
 
 
 def run_seed(seed, thorough_every):
@@ -167,8 +178,7 @@ def run_seed(seed, thorough_every):
         return "right" if error is None else str(error), None
     if is_gpu_usable():  # or every smaller program would fail too
         program, error = shrink(program, options, error, thorough)
-    where = traceback.extract_tb(error.__traceback__)[-1]
-    return "failed", f"{options}\n{program}\n# {where.filename}:{where.lineno}: {error!r:.400}"
+    return "failed", f"{options}\n{program}\n# {_place_of(error)}: {error!r:.400}"
 
 
 def main(arguments=None):
@@ -191,7 +201,7 @@ def main(arguments=None):
             if failure:
                 print(f"# seed {seed}: {failure}\n", flush=True)
     print(f"{tally.total()} of {args.count} seeds from {args.start}, on {', '.join(ENGINES)}:", dict(tally))
-    return 1 if tally["failed"] else 0
+    return 1 if tally["failed"] or not tally["right"] else 0
 
 
 if __name__ == "__main__":

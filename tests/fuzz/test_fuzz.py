@@ -14,7 +14,9 @@ from stepwell.lowering.tile.indices import Indices
 def test_a_random_program_matches_eager(seed):
     program = generate(seed)
     error = failure_of(program, options_for(seed), thorough=seed % 10 == 0)
-    assert error is None or isinstance(error, SetApart), f"{program}\n{error!r}"
+    if isinstance(error, SetApart):
+        pytest.skip(str(error))
+    assert error is None, f"{program}\n{error!r}"
 
 
 @pytest.mark.parametrize(
