@@ -224,3 +224,19 @@ def test_a_sweep_is_drawn_with_the_curves_that_it_has(tmp_path):
     python(ROOT / "benchmarks/plot_sweep.py", tmp_path / "sweep.json", tmp_path / "sweep.svg")
     labels = {label.text for label in ElementTree.parse(tmp_path / "sweep.svg").findall(".//{*}text")}
     assert {"f32 cumsum on <a GPU>", "Stepwell", "copy"} <= labels and "eager" not in labels
+
+
+@pytest.mark.parametrize("command", [["run"], ["run", "--verify"], ["explain"], ["bisect"]], ids=" ".join)
+def test_a_program_without_data_is_refused(cli, command):
+    with torch.device("meta"):
+        torch.export.save(torch.export.export(torch.nn.Linear(3, 2), (torch.ones(4, 3),)), "meta.pt2")
+    assert "on the meta device" in cli(*command, "meta.pt2", fails=True)
+
+
+def test_a_weight_that_wraps_other_tensors_is_refused(cli):
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    layer = torch.nn.PReLU()
+    layer.weight = torch.nn.Parameter(TwoTensor(torch.ones(1), torch.ones(1)))
+    torch.export.save(torch.export.export(layer, (torch.ones(4),)), "wrapped.pt2")
+    assert "cannot run with a TwoTensor" in cli("run", "wrapped.pt2", "--trust", "--verify", fails=True)

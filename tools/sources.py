@@ -84,6 +84,7 @@ def _is_aten(module: ModuleOp) -> bool:
 def open_on_device(arguments: Namespace, device: torch.device) -> tuple[Source, Call, str]:
     """A program that is ready to run, its inputs, and a few words on where they came from."""
     source = open_program(arguments.program, arguments.trust)
+    _require_data(source)
     lacks_weights = bool(signature_of(source.program.module).weights) and not source.program.weights
     if lacks_weights:
         source.program.weights = random_weights(source.program.module)
@@ -94,6 +95,15 @@ def open_on_device(arguments: Namespace, device: torch.device) -> tuple[Source, 
     source.program = to_device(source.program, device)
     call, origin = choose_inputs(source.program, arguments.inputs, device)
     return source, call, origin + "; the weights are random, for want of a weights.safetensors" * lacks_weights
+
+
+def _require_data(source: Source) -> None:
+    program, path = source.program, str(source.path)
+    if any(getattr(type_, "device", None) == "meta" for type_ in main_of(program.module).function_type.inputs):
+        raise StepwellError("cannot run a program exported on the meta device, whose tensors hold no data", path)
+    for leaf in torch_api.tree_leaves([program.weights, program.example_inputs]):
+        if isinstance(leaf, torch.Tensor) and torch_api.overrides_dispatch(leaf):
+            raise StepwellError(f"cannot run with a {type(leaf).__name__}, which does not hold its own data", path)
 
 
 def options_from(arguments: Namespace) -> Options:
