@@ -126,6 +126,8 @@ def _reason(error: Exception) -> str:
     if isinstance(error, RecursionError):
         return "this is nested too deeply"
     text = str(error).partition("\n")[0]
+    if "int_max_str_digits" in text:  # Python's own, higher limit
+        return f"the bits of an integer are over the limit of {limits.INTEGER_BITS}"
     is_worded = isinstance(error, StepwellError | DiagnosticException | ValueError)
     return text if is_worded else f"this is malformed ({type(error).__name__}: {text:.100})"
 

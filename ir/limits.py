@@ -10,6 +10,7 @@ NESTING = 64  # brackets in IR, scopes in asm, and containers among a program's 
 SIZE_GROWTH = 2**14  # the symbols and numbers that a product gains by being multiplied out
 OPERANDS = 64  # of one product, or of one `Min` or `Max` in a .pt2
 INTEGER_BITS = 128
+EXPONENT = 100  # of a size in a .pt2; those of nested powers are multiplied
 ZEROS = 2**24  # elements of the weights that a .pt2 holds no data for
 REGISTERS = 2**16  # that an asm declares
 EXPANSION, FREE_EXPANSION_BYTES = 100, 2**26  # how many times its size an archive may unpack to, beyond the second

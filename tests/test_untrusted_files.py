@@ -101,6 +101,17 @@ def test_an_ordinary_export_loads(model):
     torch.testing.assert_close(stepwell.compile(written(members))(*args, **kwargs), expected)
 
 
+def test_an_export_with_powers_of_sizes_loads():
+    class Scaled(torch.nn.Module):
+        def forward(self, x):
+            height, width = x.shape
+            return x * (height * height) ** -0.5 + (height**2 + width**2) ** 0.5 * 0.99**width
+
+    sizes = ({0: torch.export.Dim.AUTO, 1: torch.export.Dim.AUTO},)
+    compiled, x = stepwell.compile(written(members_of(Scaled(), (torch.ones(3, 4),), {}, sizes))), torch.randn(5, 7)
+    torch.testing.assert_close(compiled(x), Scaled()(x))
+
+
 def test_an_export_with_a_vmap_loads(batched):
     x = torch.randn(3, 2)
     torch.testing.assert_close(stepwell.compile(written(batched))(x, y=x[0]), x.sin() + x[0])
@@ -117,8 +128,8 @@ BREAKPOINT = {"default_factory_module": "builtins", "default_factory_name": "bre
         ("expr_str", f"Max({PAYLOAD!r}, 1)", "not plain arithmetic"),
         ("expr_str", f"Symbol('s0', integer={PAYLOAD})", "not plain arithmetic"),
         ("expr_str", "Symbol('s0').func", "not plain arithmetic"),
-        ("expr_str", "9**9**9**9", "not plain arithmetic"),
-        ("expr_str", "Pow(Pow(Integer(9), Integer(99)), Integer(99))", "not plain arithmetic"),
+        ("expr_str", f"2**{PAYLOAD}", "not plain arithmetic"),
+        ("expr_str", f"FloatPow(2.0, {PAYLOAD!r})", "not plain arithmetic"),
         ("expr_str", [PAYLOAD], "is no string"),
         ("target", "torch.os.mkdir", "it calls 'torch.os.mkdir'"),
         ("target", "torch.load", "it calls 'torch.load'"),
@@ -279,6 +290,7 @@ TOO_MUCH = [
     ("multiplies out", lambda: f"func.func @main(%x: !prim.tensor<[{', '.join([SUM] * 30)}], f32>) {{ func.return }}"),
     ("multiplies out", lambda: "host.guard(" + "(s0 + s1) * (1 + mod(" * 30 + "s0" + ", 3))" * 30 + ")"),
     ("factors of a size", lambda: f"host.guard({' * '.join(['(s0 + 1)'] * 9999)})"),
+    ("bits of an integer", lambda: f"host.guard({'9' * 9999})"),
     ("bits of an integer", lambda: f"host.guard(0x{'f' * 9999})"),
     ("bits of an integer", lambda: f"host.guard(s0 * {2**100} * {2**100})"),
     ("dense attributes", lambda: "builtin.module attributes {a = dense<0> : tensor<99999999999xi32>} {}"),
@@ -324,6 +336,9 @@ def test_an_archive_over_a_limit_is_refused_at_once(model):
     check("without data", with_first(members, "sizes", [{"as_int": 2**40}], WEIGHTS) | {"data/weights/weight_0": b""})
     ranges = {"u99999999999": {"min_val": 0, "max_val": 1}}
     check("number of a symbol", members | {MODEL: json.dumps(program | {"range_constraints": ranges})})
+    check("no small number", with_first(members, "expr_str", "9**9**9**9"))
+    check("exponent of a size", with_first(members, "expr_str", "Pow(Pow(Integer(9), Integer(99)), Integer(99))"))
+    check("cannot load", with_first(members, "expr_str", "FloatPow(9.0, FloatPow(9.0, FloatPow(9.0, 9.0)))"))
     check("operands of a Max", with_first(members, "expr_str", f"Max({', '.join(f's{n}' for n in range(999))})"))
     for message, guard in [
         ("multiplies out", "(" + " + ".join(f"L['x'].size()[0] // {n}" for n in range(2, 30)) + ") ** 7"),

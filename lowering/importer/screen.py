@@ -5,7 +5,6 @@ as a node's target, and writes the graph's names into Python source. Each is che
 loader then reads. Guard code and sample inputs are made harmless where they are used.
 """
 
-import ast
 import io
 import json
 import pickle
@@ -20,6 +19,7 @@ import torch
 from ... import torch_api
 from ...ir import limits
 from ...ir.errors import StepwellError
+from .size_grammar import is_arithmetic
 
 _NAME = re.compile(r"[\w.]*")
 _VARIABLE = re.compile(r"\w*")
@@ -30,20 +30,6 @@ _PATH_KEYS = ("fqn", "class_fqn", "parameter_name", "buffer_name", "tensor_const
 _PATTERNS = {"name": _VARIABLE, "as_name": _VARIABLE, **dict.fromkeys(_PATH_KEYS, _ATTRIBUTE_PATH)}
 _BY_NAME = re.compile(r"\w+_values|as_string_to_argument")  # tables whose keys the program chose, such as `target`
 _FACTORIES = ("list", "dict", "set", "tuple", "int", "float", "bool", "str")  # of a defaultdict
-
-_POWERS = {"Pow", "PowByNatural", "FloatPow", "LShift", "RShift", "RoundDecimal"}
-_SIZE_FUNCTIONS = _POWERS | {
-    *("Integer", "Rational", "Add", "Mul", "Abs", "Max", "Min", "floor", "ceiling", "And", "Or", "Not", "Identity"),
-    *("Eq", "Ne", "Equality", "Unequality", "LessThan", "GreaterThan", "StrictLessThan", "StrictGreaterThan"),
-    *("FloorDiv", "CleanDiv", "CeilDiv", "Mod", "PythonMod", "ModularIndexing", "Where", "Piecewise", "ExprCondPair"),
-    *("IntTrueDiv", "FloatTrueDiv", "ToFloat", "TruncToFloat", "TruncToInt", "FloorToInt", "CeilToInt", "RoundToInt"),
-    *("IsNonOverlappingAndDenseIndicator", "OpaqueUnaryFn_sqrt", "OpaqueUnaryFn_log2"),
-    *(f"BitwiseFn_bitwise_{name}" for name in ("and", "or", "xor")),
-}
-_SIZE_ATOM = re.compile(r"[a-z]{1,3}[0-9]{1,9}|true|false|oo|int_oo")
-_FLOAT = re.compile(r"-?[0-9]{1,40}(\.[0-9]{0,40})?(e[-+]?[0-9]{1,3})?")
-_SMALL_NUMBER = re.compile(r"(Integer\(|Float\(')?-?[0-9]{1,2}(\.[0-9]+)?(', precision=53)?\)?")
-_LONGEST_SIZE = 2**16  # characters
 
 
 class Refusal(StepwellError):
@@ -91,7 +77,7 @@ def _screen(value: Any, key: str, is_metadata: bool = False) -> None:
 
 def _expect(pattern: re.Pattern[str], name: str) -> None:
     if not pattern.fullmatch(name):
-        raise Refusal(f"it holds the name {name!r:.80}")
+        raise Refusal(f"it holds the name {name!r:.80}, which PyTorch would write into Python source as it is")
 
 
 def _screen_target(target: str) -> None:
@@ -118,47 +104,8 @@ def _is_operator(callee: str) -> bool:
 
 
 def _screen_size(text: str) -> None:
-    limits.within(_LONGEST_SIZE, len(text), "the characters of a size")
-    try:
-        is_arithmetic = text.isascii() and text.isprintable() and _is_arithmetic(ast.parse(text, mode="eval").body)
-    except SyntaxError:
-        is_arithmetic = False
-    if not is_arithmetic:
+    if not is_arithmetic(text):
         raise Refusal(f"the size {text!r:.80} is not plain arithmetic")
-
-
-def _is_arithmetic(node: ast.expr, is_in_power: bool = False) -> bool:
-    """No string may reach sympy, which evaluates those. Powers are small and do not nest, so that they end."""
-
-    def is_power(base: ast.expr, exponent: ast.expr) -> bool:
-        is_small = _SMALL_NUMBER.fullmatch(ast.unparse(exponent))
-        return not is_in_power and bool(is_small) and _is_arithmetic(exponent) and _is_arithmetic(base, True)
-
-    match node:
-        case ast.Constant(value=int() | float()):
-            return True
-        case ast.Name(id=name):
-            return bool(_SIZE_ATOM.fullmatch(name))
-        case ast.Call(func=ast.Name(id="Symbol" | "Float" as kind), args=[ast.Constant(value=str(text))]):
-            flags = [ast.unparse(keyword.value) if keyword.arg else "" for keyword in node.keywords]
-            return bool((_SIZE_ATOM if kind == "Symbol" else _FLOAT).fullmatch(text)) and {*flags} <= {
-                "True",
-                "False",
-                "53",
-            }
-        case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]) if name in _POWERS:
-            return len(arguments) == 2 and is_power(*arguments)
-        case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]) if name in _SIZE_FUNCTIONS:
-            if name in ("Min", "Max"):  # which compare each pair
-                limits.within(limits.OPERANDS, len(arguments), f"the operands of a {name}")
-            return all(_is_arithmetic(argument, is_in_power) for argument in arguments)
-        case ast.BinOp(left=left, op=ast.Pow(), right=right):
-            return is_power(left, right)
-        case ast.BinOp(left=left, op=ast.Add() | ast.Sub() | ast.Mult() | ast.FloorDiv(), right=right):
-            return _is_arithmetic(left, is_in_power) and _is_arithmetic(right, is_in_power)
-        case ast.UnaryOp(op=ast.USub(), operand=operand):
-            return _is_arithmetic(operand, is_in_power)
-    return False
 
 
 def _screen_inputs(text: str) -> None:
