@@ -3,9 +3,11 @@
 With a GPU, `check` launches the kernels. Without, it runs both interpreters and assembles the kernels for sm_90.
 """
 
+import runpy
 import subprocess
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from stepwell.compiler import Options, compile_program
@@ -125,6 +127,11 @@ def _sharing(values):
         value.untyped_storage().data_ptr() for value in values if isinstance(value, torch.Tensor) and value.numel()
     ]
     return [pointers.index(pointer) for pointer in pointers]
+
+
+def example(name):
+    """The names that a file in `examples/` defines."""
+    return runpy.run_path(str(Path(__file__).parents[1] / "examples" / f"{name}.py"))
 
 
 def run_python(code, folder):

@@ -5,16 +5,15 @@ Under pytest a kind is built for the GPU that is hardest for it. As a script, th
 
 import dataclasses
 import re
-import runpy
 import subprocess
 import tempfile
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import stepwell
 import torch
 import torch.nn.functional as F
+from harness import example
 from stepwell import StepwellError, compiler
 from stepwell.compiler import Options, compile_program
 from stepwell.lowering.importer import read_program
@@ -30,10 +29,6 @@ SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # for a bloc
 BF16, F32, F64, I64 = torch.bfloat16, torch.float32, torch.float64, torch.int64
 FUSED = {"pipeline": stepwell.default_pipeline().replace("choose-matmul", "choose-matmul{strategy=fused}")}
 TRITON, CUTEDSL = {"backend": "triton"}, {"backend": "cutedsl"}
-
-
-def example(name):
-    return runpy.run_path(str(Path(__file__).parents[1] / "examples" / f"{name}.py"))
 
 
 def blank(*shape, dtype=BF16):
