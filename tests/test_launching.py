@@ -190,3 +190,16 @@ def test_no_workspace_is_handed_out_twice():
     assert len({workspace.data_ptr() for workspace in taken}) == 80 and not torch.stack(taken).any()
     storages = [{workspace.untyped_storage().data_ptr() for workspace in taken[stream::2]} for stream in (0, 1)]
     assert len(storages[0]) == 2 and not storages[0] & storages[1]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_a_program_runs_on_a_device_that_is_not_the_current_one():
+    def program(x):
+        return x.cumsum(0), x.view(-1, 100).amax(1)
+
+    x = torch.randint(9, (100_000,))
+    compiled = stepwell.compile(program, (x.to("cuda:1"),))
+    for device in ["cuda:1"] * 4 + ["cuda:0"] * 4:
+        torch.testing.assert_close(compiled(x.to(device)), program(x.to(device)))
+        assert torch.cuda.current_device() == 0

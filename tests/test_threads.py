@@ -1,4 +1,4 @@
-"""Several threads that call one compiled program, with the GPU's part played by stand-ins."""
+"""Several threads that call one compiled program. In most tests, stand-ins play the GPU's part."""
 
 import ctypes
 import dataclasses
@@ -82,3 +82,23 @@ def test_a_flag_that_is_set_while_another_is_cleared_is_kept(monkeypatch):
     with pytest.raises(StepwellError, match="first"):
         flags.raise_and_clear()
     assert [int(flag) for flag in flags.flags] == [0, 1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("has_own_streams", [False, True])
+def test_threads_share_a_program_on_a_gpu(has_own_streams):
+    """Each calls often enough for a CUDA graph to be recorded while the others launch."""
+
+    def program(x):
+        for _ in range(4):
+            x = x.cumsum(0).flip(0) % 7
+        return x
+
+    def work():
+        with torch.cuda.stream(torch.cuda.Stream() if has_own_streams else None):
+            inputs = torch.randint(7, (20, 50_000))
+            return inputs, torch.stack([compiled(x) for x in inputs.cuda()]).cpu()
+
+    compiled = stepwell.compile(program, (torch.zeros(50_000, dtype=torch.int64, device="cuda"),))
+    for inputs, results in together(work):
+        assert_close(results, torch.stack(list(map(program, inputs))))
