@@ -25,6 +25,7 @@ def test_code_after_a_revealed_size_is_compiled():
     check(lambda x: x[x > 0].cumsum(0), torch.randint(-9, 9, (50,)), also=also, dynamic_shapes=({0: Dim("n", min=2)},))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="this PyTorch traces such a slice as long, and a guard says so")
 @pytest.mark.parametrize("part", [slice(1, None), slice(1, -3)], ids=str)
 def test_a_slice_of_a_revealed_size_may_be_empty_inside_a_result(part):
     def program(x):
