@@ -4,7 +4,7 @@ import pytest
 import stepwell
 import torch
 from attention_harness import BACKENDS, agree, inputs, mask_for
-from harness import DEVICE
+from harness import DEVICE, ENGINES
 from stepwell import StepwellError
 from torch.export import Dim
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
@@ -172,3 +172,21 @@ def test_what_kernels_cannot_do_is_left_to_pytorch(monkeypatch):
         falls_back=True,
     )
     assert any("left to PyTorch" in remark.message for remark in compiled.report.remarks)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_with_no_keys_nothing_is_read_from_an_empty_bias(backend):
+    """It is the same for all keys, so it is read before the loop over them. Eager has no result here."""
+
+    def attend(queries, keys, bias):
+        return flex_attention(queries, keys, keys, lambda score, b, h, m, n: score + bias[m, n])
+
+    def case(count):
+        bias = torch.empty_strided((4, count), (1, 0), device=DEVICE).fill_(1)
+        return inputs(4)[0].to(DEVICE), inputs(count)[0].to(DEVICE), bias
+
+    keys = Dim("keys", min=0, max=999)
+    sizes = None, {2: keys}, {1: keys}
+    compiled = stepwell.compile(attend, case(5), dynamic_shapes=sizes, backend=backend, engine=ENGINES[-1], strict=True)
+    assert not compiled(*case(0)).any()
+    compiled.build(90)

@@ -4,7 +4,7 @@ import pytest
 import stepwell
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, check, on_device
+from harness import DEVICE, check, forcing, on_device
 from torch._higher_order_ops import while_loop
 from torch.export import Dim
 
@@ -198,3 +198,36 @@ def test_a_collection_of_shapes_may_name_a_view():
     shapes[x] = {0: torch.export.Dim("n")}
     compiled = stepwell.compile(lambda x: x * 2, (x,), dynamic_shapes=shapes)
     assert compiled(torch.ones(9)).tolist() == [2] * 9
+
+
+def repeated(length):
+    """With no columns, it has no memory."""
+    return torch.empty_strided((3, length), (1, 0)).fill_(2)
+
+
+@pytest.mark.parametrize("backend", ["triton", "cutedsl"])
+@pytest.mark.parametrize(
+    "pipeline",
+    [forcing("loop", (1, 8)), stepwell.default_pipeline().replace("choose-matmul", "choose-matmul{strategy=fused}")],
+    ids=["loop", "fused"],
+)
+def test_an_empty_row_reads_nothing_that_its_elements_share(pipeline, backend):
+    """Such a load does not move along the row, so the mask at the row's end does not cover it."""
+    if backend == "cutedsl":
+        pytest.importorskip("cutlass")
+
+    def program(x, weight):
+        return (x + 1).sum(1) + weight.sum(), (x * 2 @ weight).relu(), x.cumsum(1)
+
+    inputs, empty = ((repeated(length), torch.ones(length, 4)) for length in (5, 0))
+    check(
+        program, *inputs, also=[empty], dynamic_shapes=({1: COLUMNS}, {0: COLUMNS}), pipeline=pipeline, backend=backend
+    )
+
+
+def test_a_sorted_scatter_of_no_writes_reads_no_first_or_last_key():
+    def program(x):
+        kept = x[x > 3].cumsum(0)
+        return kept.scatter_reduce(0, kept % kept.shape[0], x, "prod")
+
+    check(program, torch.tensor([4]), also=[(torch.tensor([0]),)], deterministic=True)

@@ -91,6 +91,8 @@ class Scores(Evaluator):
         bounds = self.indices.relevant(variables_in(offset), guard)
         if guard and not self.indices.ranges.proves_le(1, type_of(tensor).numel):  # then no offset is safe
             bounds = [*self.indices.relevant(variables_in(*index)), *guard]
+        if not (keys := frozenset(self.keyed.keys)) & variables_in(offset):
+            bounds += self.indices.for_empty_row(self.attention.shape[3], index, shape_of(tensor), keys)
         buffer = self.inputs[tensor]
         width = 2 if self._is_in_pairs(offset, bounds) else 1
 

@@ -192,6 +192,10 @@ class _Elements(Evaluator):
             self.strategy.prefetch(self.inputs[tensor], offset)
         if guard and not ranges.proves_le(1, type_of(tensor).numel):  # in an empty tensor, no offset is safe
             bounds = self.indices.relevant(variables_in(*index).union(*(bound.variables for bound in guard)), guard)
+        length = self.op.length if self.op.product is None else self.op.product.depth
+        moving = variables_in(*index) - variables_in(self.strategy.row)
+        if length is not None and not moving & variables_in(offset):
+            bounds += self.indices.for_empty_row(length, index, shape_of(tensor), moving)
         own = self.strategy.load(self.inputs[tensor], offset, bounds)
         return [own] if own else self._access(tensor, index, bounds, load)
 

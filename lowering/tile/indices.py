@@ -13,8 +13,10 @@ from ...ir.op import name_value
 from ...ir.ranges import Ranges, linear_terms
 from ...ir.symbolic import (
     FloorDiv,
+    Index,
     Min,
     Mod,
+    Shape,
     Size,
     free_symbols,
     is_size_symbol,
@@ -169,6 +171,16 @@ class Indices:
             not self.ranges.proves_le(position + 1, extent)
         )
         return [Bound(position, limit, variables_in(position)) for limit in limits]
+
+    def for_empty_row(self, length: Size, index: Index, shape: Shape, moving: frozenset[Size]) -> list[Bound]:
+        """Bounds for a load whose offset has none of the variables that are `moving` along a row of `length`.
+
+        No mask at the row's end covers it, so it is made even for an empty row, when its index need not exist.
+        """
+        if self.ranges.proves_le(1, length):
+            return []
+        positions = [0 if variables_in(position) & moving else position for position in index]
+        return [bound for position, extent in zip(positions, shape) for bound in self.within(position, extent)]
 
     def relevant(self, variables: frozenset[Size], extra: Sequence[Bound] = ()) -> list[Bound]:
         """The bounds that bear on `variables`, directly or through one another."""
