@@ -125,6 +125,16 @@ def with_torch_function() -> AbstractContextManager[Any]:
     return vars(torch._C)["_EnableTorchFunction"]()
 
 
+def without_naming_aliases() -> AbstractContextManager[Any]:
+    """Dynamo traces FlexAttention's modifications. To log why it does so again for operands that are one tensor, it
+    looks up what the earlier ones captured, and raises if these capture less.
+    """
+    from unittest.mock import patch
+
+    explain = "torch._dynamo.guards.recompilation_reason_for_no_tensor_aliasing_guard"
+    return patch(explain, lambda *_: ["some operands are one tensor"], create=True)
+
+
 def without_guard_code(exported: torch.export.ExportedProgram) -> AbstractContextManager[Any]:
     """PyTorch runs an export's guard code when it traces that again. Given sample inputs, it writes and runs more, with
     their keys and the program's string arguments in it unescaped.

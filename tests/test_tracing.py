@@ -5,6 +5,7 @@ import stepwell
 import torch
 from harness import DEVICE, check
 from stepwell import StepwellError
+from torch.nn.attention.flex_attention import flex_attention
 
 
 class Stateful(torch.nn.Module):
@@ -121,3 +122,16 @@ def test_an_export_that_leaves_torch_function_off_spoils_nothing():
     assert torch._C._is_torch_function_enabled()
     with torch._C.DisableTorchFunction():
         assert "contiguous" in str(stepwell.import_program(lambda x: x.contiguous() + 1, (torch.ones(2),)))
+
+
+def test_attention_that_repeats_an_operand_is_traced_after_one_that_captures_a_tensor():
+    def biased(q, k, v, bias):
+        return flex_attention(q, k, v, lambda score, b, h, m, n: score + bias[m])
+
+    def shared(q, k):
+        return flex_attention(q, k, k, lambda score, b, h, m, n: score + 1)
+
+    torch.compiler.reset()
+    q, k, v = (torch.randn(1, 1, 16, 16) for _ in range(3))
+    stepwell.import_program(biased, (q, k, v, torch.ones(16)))
+    assert "flex_attention" in str(stepwell.import_program(shared, (q, k)))

@@ -60,6 +60,7 @@ def export_faithfully(module: torch.nn.Module, inputs: Inputs, dynamic_shapes: A
     with (
         quietly() as caught,
         torch_api.with_torch_function(),
+        torch_api.without_naming_aliases(),
         torch.no_grad(),
         right_types(),
         without_transposed_blocks(),
