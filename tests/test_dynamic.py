@@ -231,3 +231,11 @@ def test_a_sorted_scatter_of_no_writes_reads_no_first_or_last_key():
         return kept.scatter_reduce(0, kept % kept.shape[0], x, "prod")
 
     check(program, torch.tensor([4]), also=[(torch.tensor([0]),)], deterministic=True)
+
+
+def test_a_traced_size_that_would_be_negative_is_refused():
+    """With 2 rows as its example and its most, tracing has no need to guard the size of the difference."""
+    compiled = stepwell.compile(lambda x: x.diff(dim=0), (torch.ones(2, 3),), dynamic_shapes=({0: Dim("n", max=2)},))
+    assert compiled(torch.ones(1, 3)).shape == (0, 3)
+    with pytest.raises(stepwell.StepwellError, match="diff was traced for a longer dimension"):
+        compiled(torch.ones(0, 3))

@@ -18,7 +18,7 @@ from ...ir.builder import Builder
 from ...ir.errors import StepwellError
 from ...ir.literals import PROGRAM_DEVICE, Named, Ref, leaves, map_leaves
 from ...ir.op import name_value
-from ...ir.symbolic import compare
+from ...ir.symbolic import Size, compare
 from ...ir.types import NumberType, sizes_in, tensor_type, type_of
 from .arguments import GETITEM, callee_name, element_type, literal
 from .assumptions import assumed_by
@@ -32,6 +32,10 @@ _SIZE_QUERIES = ("aten.sym_size.", "aten.sym_numel.", "aten.sym_stride.")
 _OPAQUE = NumberType(None)
 
 
+def _too_short(callee: str) -> str:
+    return f"{callee.split('.')[1]} was traced for a longer dimension than this"
+
+
 class GraphImporter:
     """Fills one block. Each node stands for an SSA value, a literal, a subgraph, or a nest of those."""
 
@@ -41,6 +45,7 @@ class GraphImporter:
         self.device = device
         self.values: dict[Node, Any] = {}
         self._revealed: dict[SSAValue, set[int]] = {}  # for results of data-dependent shape: the dimensions that bind
+        self._guarded_extents: set[Size] = set()
         self._lowering: set[Any] = set()  # the ops whose lowerings this block is part of, and may itself call
 
     def type_for(self, example: Any) -> Attribute:
@@ -189,7 +194,7 @@ class GraphImporter:
             raise StepwellError(f"the graph does not record what its node '{node.name}' returns")
         result = self._emit(node, callee, args, kwargs, example)
         for condition in assumed_by(callee, args, kwargs, result, self.sizes):
-            self.guard(condition, f"{callee.split('.')[1]} was traced for a longer dimension than this")
+            self.guard(condition, _too_short(callee))
         return result
 
     def _fold(self, example: Any) -> Any:
@@ -217,6 +222,7 @@ class GraphImporter:
                 compare("eq", actual, expected), "a value that depends on data is not what the program checks for"
             )
             return expected
+        self._guard_extents(callee, examples)
         fresh = [self._unknown_dimensions(leaf) for leaf in examples] if _has_dynamic_shape(node) else []
         results = self.call(callee, args, kwargs, [self.type_for(leaf) for leaf in examples])
         if node.target in LOWERINGS and node.target not in self._lowering:
@@ -226,6 +232,15 @@ class GraphImporter:
             name_value(result, node.name)
         remaining = iter(results)
         return map_leaves(lambda leaf: None if leaf is None else _as_operand(next(remaining)), example)
+
+    def _guard_extents(self, callee: str, examples: list[Any]) -> None:
+        """Tracing takes a size to be at least 2, and may write `s0 - 1` where eager clamps that at 0."""
+        traced = (size for example in examples for size in getattr(example, "shape", ()) if not isinstance(size, int))
+        for extent in map(self.sizes.known, traced):
+            if extent is not None and extent not in self._guarded_extents:
+                self._guarded_extents.add(extent)
+                if not self.sizes.ranges().proves_le(0, extent):
+                    self.guard(compare("ge", extent, 0), _too_short(callee))
 
     def _add_lowering(self, node: Node, op: Any) -> None:
         graph, assumptions = trace_lowering(node)
