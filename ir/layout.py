@@ -31,6 +31,23 @@ def is_dense(shape: Shape, strides: Shape, ranges: Ranges) -> bool:
     return same_strides(shape, strides, dense_strides(shape, memory_order(strides, ranges)))
 
 
+def strides_nest(shape: Shape, strides: Shape, ranges: Ranges) -> bool:
+    """Whether each dimension ends before the next stride begins, those with stride 0 apart."""
+    reach = 0
+    for dim in reversed(memory_order(strides, ranges)):
+        if shape[dim] != 1 and strides[dim] != 0:
+            if not ranges.proves_le(reach + 1, strides[dim]):
+                return False
+            reach = ranges.simplify(reach + (shape[dim] - 1) * strides[dim])
+    return True
+
+
+def may_repeat(shape: Shape, strides: Shape, ranges: Ranges) -> bool:
+    """Whether two elements may share memory, so that a write to one changes the other."""
+    is_expanded = any(stride == 0 and size != 1 for size, stride in zip(shape, strides))
+    return is_expanded or not (is_dense(shape, strides, ranges) or strides_nest(shape, strides, ranges))
+
+
 def offset_of(index: Index, strides: Shape) -> Size:
     return plain(sum(multiply(position, stride) for position, stride in zip(index, strides)))
 

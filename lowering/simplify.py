@@ -17,7 +17,8 @@ from ..ir.op import source_of, structural_key
 from ..ir.ranges import Ranges, linear_terms
 from ..ir.remarks import remark
 from ..ir.symbolic import dims
-from ..ir.types import dtype_of, shape_of
+from ..ir.types import dtype_of, shape_of, tensor_type
+from .decompose.tensors import scatter_target
 from .evaluate import constant_behind
 from .tangles import store_tangled_values
 
@@ -49,7 +50,8 @@ def simplify_block(block: Block, ranges: Ranges) -> None:
             continue
         folded = _fold_view(op, ranges) if isinstance(op, prim.ViewOp) else _fold_scalar(op)
         if isinstance(op, prim.ScatterOp) and op.result.type != op.target.type:  # its target folded to a stored tensor
-            folded = prim.ScatterOp.make(op.operands, [op.target.type], **op.settings())
+            target = scatter_target(op.target, Builder.before(op), ranges)
+            folded = prim.ScatterOp.make([target, *op.operands[1:]], [target.type], **op.settings())
         if isinstance(folded, SSAValue):
             replace(op, folded)
             continue
@@ -143,7 +145,7 @@ def _reverse(scan: prim.ScanOp) -> None:
     builder = Builder.before(scan)
 
     def flip(value: SSAValue) -> SSAValue:
-        return builder.value(prim.ViewOp.make([value], [value.type], index=index))
+        return builder.value(prim.ViewOp.make([value], [tensor_type(shape, dtype_of(value))], index=index))
 
     reversed_scan = scan.clone()
     reversed_scan.operands = [flip(value) for value in scan.inputs]

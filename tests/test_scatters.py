@@ -334,3 +334,12 @@ def test_a_target_that_folds_to_a_strided_input():
         return (x * 1).index_add(0, at, x).index_add(0, at, x)
 
     check(program, torch.arange(12.0).view(3, 4).t(), torch.tensor([0, 0, 3, 1]))
+
+
+@pytest.mark.parametrize("strides", [(1, 0), (0, 1), (1, 1)], ids=str)
+@pytest.mark.parametrize("target", [lambda x: x, lambda x: x.flip(0).flip(0)], ids=["as given", "folded"])
+def test_a_target_whose_elements_share_memory_gives_a_result_whose_elements_do_not(strides, target):
+    def program(x, at, values):
+        return target(x).scatter_add(0, at, values).sum(0), target(x).index_add(0, at[:, 0], values)[at]
+
+    check(program, whole(20).as_strided((7, 3), strides), keys(7, 9, 3), whole(9, 3))

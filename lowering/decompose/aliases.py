@@ -9,10 +9,20 @@ from dataclasses import dataclass, replace
 from xdsl.ir import SSAValue
 
 from ...dialects import host, prim
-from ...ir.layout import as_strided, compose, is_dense, memory_order, offset_of, same_strides, span
+from ...ir.layout import (
+    as_strided,
+    compose,
+    is_dense,
+    may_repeat,
+    memory_order,
+    offset_of,
+    same_strides,
+    span,
+    strides_nest,
+)
 from ...ir.literals import Ref
 from ...ir.op import name_value
-from ...ir.ranges import Ranges, linear_terms
+from ...ir.ranges import linear_terms
 from ...ir.symbolic import Condition, Index, Shape, Size, dims, floordiv, mod
 from ...ir.types import TensorType, tensor_type
 from .tensors import Graph, Tensor
@@ -143,9 +153,10 @@ class Alias:
         storage, layout = self.storage, self.storage.layout
         if 0 in self.shape:
             return
+        repeats = may_repeat(layout.shape, layout.strides, self.graph.ranges)
         if self.is_whole:
             storage.assign(value, is_stored and value.type == layout)
-        elif suits_kernels(layout) and not _may_repeat(layout, self.graph.ranges) and self._can_be_located():
+        elif suits_kernels(layout) and not repeats and self._can_be_located():
             storage.assign(self._overlay(Tensor(self.graph, value), Tensor(self.graph, storage.value())).value)
         else:
             if not is_stored:
@@ -202,22 +213,4 @@ class Alias:
 
     def _can_be_located(self) -> bool:
         """Whether `_overlay` can find each element again."""
-        return self._locate_by_dimension() is not None or _strides_nest(self.type, self.graph.ranges)
-
-
-def _strides_nest(layout: TensorType, ranges: Ranges) -> bool:
-    """Whether each dimension ends before the next stride begins, those with stride 0 apart."""
-    reach = 0
-    for dim in reversed(memory_order(layout.strides, ranges)):
-        size, stride = layout.shape[dim], layout.strides[dim]
-        if size != 1 and stride != 0:
-            if not ranges.proves_le(reach + 1, stride):
-                return False
-            reach = ranges.simplify(reach + (size - 1) * stride)
-    return True
-
-
-def _may_repeat(layout: TensorType, ranges: Ranges) -> bool:
-    """Whether two elements may share memory, so that a write to one changes the other."""
-    is_expanded = any(stride == 0 and size != 1 for size, stride in zip(layout.shape, layout.strides))
-    return is_expanded or not (is_dense(layout.shape, layout.strides, ranges) or _strides_nest(layout, ranges))
+        return self._locate_by_dimension() is not None or strides_nest(self.shape, self.strides, self.graph.ranges)

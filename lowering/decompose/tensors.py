@@ -13,10 +13,10 @@ from xdsl.ir import Block, Operation, SSAValue
 from ...dialects import host, prim, scalar
 from ...ir.builder import Builder
 from ...ir.dtypes import DType, Number
-from ...ir.layout import Order, flatten, unflatten
+from ...ir.layout import Order, flatten, may_repeat, unflatten
 from ...ir.ranges import Ranges, linear_terms
 from ...ir.symbolic import Condition, Shape, Size, compare, dims, gathered, is_symbolic, plain, product
-from ...ir.types import dtype_of, scalar_type, shape_of, tensor_type
+from ...ir.types import dtype_of, scalar_type, shape_of, tensor_type, type_of
 
 
 class Unsupported(Exception):
@@ -224,12 +224,21 @@ class Tensor:
         self.graph.require_within(source.shape, index, self.shape)
         wide = [item if item.dtype is DType.i64 else item.to(DType.i32) for item in indices]
         others = [source.like(True, DType.i1) if mask is None else mask, *wide]
-        operands = [self.value, source.value, *(item.expand(source.shape).value for item in others)]
-        return self.graph.add(prim.ScatterOp.make(operands, [self.value.type], index=list(index), **settings))
+        target = scatter_target(self.value, self.graph.builder, self.graph.ranges)
+        operands = [target, source.value, *(item.expand(source.shape).value for item in others)]
+        return self.graph.add(prim.ScatterOp.make(operands, [target.type], index=list(index), **settings))
 
     @property
     def type(self) -> Any:
         return tensor_type(self.shape, self.dtype)
+
+
+def scatter_target(value: SSAValue, builder: Builder, ranges: Ranges) -> SSAValue:
+    """A scatter's result has its target's strides, so a target whose elements share memory is copied first."""
+    type_ = type_of(value)
+    if not may_repeat(type_.shape, type_.strides, ranges):
+        return value
+    return builder.value(prim.MaterializeOp.make([value], [tensor_type(type_.shape, type_.dtype)]))
 
 
 def replaced(items: Sequence[Any], position: int, item: Any) -> tuple[Any, ...]:
