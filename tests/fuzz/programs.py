@@ -175,6 +175,10 @@ class Input:
             values /= 2
         if self.layout == "transposed":
             return values.permute(list(range(len(shape)))[::-1])
+        if self.layout == "windows" and values.numel():
+            return values.as_strided(shape, [1] * len(shape))
+        if self.layout == "repeated" and shape:
+            return values[..., :1].clone().expand(shape)
         return values[(slice(1, None, 2),) * len(shape)] if self.layout == "sliced" else values
 
 
@@ -206,10 +210,9 @@ class Program:
         return [[given.make(size) for _, given in self.inputs] for size in self.sizes]
 
     def dynamic_shapes(self):
-        varying = [
-            {dim: torch.export.Dim.AUTO for dim, size in enumerate(given.shape) if size is None}
-            for _, given in self.inputs
-        ]
+        """With `Dim.AUTO` a size is at least 2. A named one may be less, but export refuses any guard on it."""
+        varies = torch.export.Dim.AUTO if min(self.sizes) > 1 else torch.export.Dim("n", min=0, max=max(self.sizes))
+        varying = [{dim: varies for dim, size in enumerate(given.shape) if size is None} for _, given in self.inputs]
         return tuple(varying) if len(self.sizes) > 1 else None
 
     def __str__(self):
@@ -242,6 +245,8 @@ def names_in(expression):
 def generate(seed):
     chance = random.Random(seed)
     sizes = tuple(chance.sample(SIZES[3:-2], 2)) if chance.random() < 0.25 else (chance.choice(SIZES),)
+    if len(sizes) > 1 and chance.random() < 0.3:
+        sizes = (sizes[0], chance.choice([0, 1]))
     shape = _shape(chance)
     while math.prod(size or max(sizes) for size in shape) > _MOST_ELEMENTS // 2:
         shape = _shape(chance)
@@ -274,7 +279,7 @@ def _shape(chance):
 def _input(chance, shape, number):
     if number and chance.random() < 0.5:  # one that broadcasts
         shape = [1 if chance.random() < 0.3 else size for size in shape[chance.randint(0, len(shape)) :]]
-    layout = chance.choice(["dense", "dense", "dense", "transposed", "sliced"])
+    layout = chance.choice(["dense"] * 7 + ["transposed", "sliced"] * 2 + ["repeated", "windows"])
     return Input(tuple(shape), chance.choice(DTYPES), layout, chance.randrange(10_000))
 
 

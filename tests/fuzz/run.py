@@ -40,6 +40,7 @@ _ENDS_OF_LEVELS = ("decompose", "fuse", "plan-memory")
 _REFUSED_SCHEDULE = re.compile(r"cannot be split|needs the block strategy")
 _GUARDS = re.compile(
     r"expected shape|traced assuming|was traced for|must be (at least|at most|between|a multiple)|at these sizes"
+    r"|too small for this op"
 )
 # Tracing takes a size that depends on data to be over 1. Where it is not, the program is refused when it runs.
 _ASSUMED_OF_SIZES = re.compile(r"on data is not|traced for a longer|Runtime assertion failed|but PyTorch gave")
