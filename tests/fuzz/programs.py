@@ -211,9 +211,10 @@ class Program:
 
     def dynamic_shapes(self):
         """With `Dim.AUTO` a size is at least 2. A named one may be less, but export refuses any guard on it."""
+        if len(self.sizes) == 1:
+            return None
         varies = torch.export.Dim.AUTO if min(self.sizes) > 1 else torch.export.Dim("n", min=0, max=max(self.sizes))
-        varying = [{dim: varies for dim, size in enumerate(given.shape) if size is None} for _, given in self.inputs]
-        return tuple(varying) if len(self.sizes) > 1 else None
+        return tuple({dim: varies for dim, size in enumerate(each.shape) if size is None} for _, each in self.inputs)
 
     def __str__(self):
         return "\n".join(
