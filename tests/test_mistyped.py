@@ -72,6 +72,20 @@ def test_shapes_and_strides_are_eagers(program):
     assert_close(stepwell.compile(program, (x,))(x), program(x), check_stride=True)
 
 
+class Overwriting(torch.nn.Module):
+    def forward(self, x, row):
+        parts = x.select_scatter(row, 0, 1), x.slice_scatter(row[None], 0, 1, 2), x.diagonal_scatter(row)
+        return *parts, x.as_strided_scatter(row, (3,), (1,)), parts[0].t() * 2
+
+
+@pytest.mark.parametrize("strides", [(1, 0), (0, 1), (1, 1)], ids=str)
+@pytest.mark.parametrize("is_exported", [False, True])
+def test_a_copy_is_overwritten_as_in_eager_when_its_elements_shared_memory(strides, is_exported):
+    inputs = torch.arange(9.0, device=DEVICE).as_strided((3, 3), strides), torch.full((3,), -1.0, device=DEVICE)
+    program = torch.export.export(Overwriting(), inputs) if is_exported else Overwriting()
+    assert_close(stepwell.compile(program, inputs)(*inputs), Overwriting()(*inputs), check_stride=True)
+
+
 def test_a_scan_of_2_to_the_31_floats_can_be_traced():
     module = stepwell.import_program(lambda x: x.cumsum(0), (torch.zeros(1).expand(2**31),))
     assert "-> !prim.tensor<[2147483648], f32>" in str(module)

@@ -1,7 +1,8 @@
 """The ops whose results PyTorch's tracing gets wrong, and the right types for them.
 
 A wrong type spreads to all that is computed from it, so it is put right while tracing, and a graph that came with a
-wrong dtype is traced again. `runtime.calls.conform` refuses a result whose dtype is wrong in a way not known here.
+wrong dtype, or with strides that would lose elements, is traced again. `runtime.calls.conform` refuses a result whose
+dtype is wrong in a way not known here.
 """
 
 from collections.abc import Callable
@@ -40,16 +41,28 @@ _DTYPES: dict[Any, Callable[..., list[torch.dtype]]] = {
 }
 
 
+# Each writes into a copy of its first argument. If that is expanded, tracing may record the copy as expanded too.
+_OVERWRITING = [getattr(aten, f"{view}_scatter").default for view in ("select", "slice", "diagonal", "as_strided")]
+
+
+def _is_expanded(tensor: Tensor) -> bool:
+    def is_constant(size: Any, value: int) -> bool:
+        return type(size) is int and size == value
+
+    return any(is_constant(step, 0) and not is_constant(size, 1) for size, step in zip(tensor.shape, tensor.stride()))
+
+
 def is_mistyped(graph_module: GraphModule) -> bool:
     def is_wrong(node: Node) -> bool:
+        if node.target in _OVERWRITING:
+            return _is_expanded(node.meta["val"])
         args, kwargs = map_arg((node.args, node.kwargs), lambda operand: operand.meta.get("val"))
         results = zip(leaves(node.meta["val"]), _DTYPES[node.target](*args, **kwargs))
         return any(getattr(result, "dtype", dtype) is not dtype for result, dtype in results)
 
     graphs = [module.graph for module in graph_module.modules() if isinstance(module, GraphModule)]
-    return any(
-        is_wrong(node) for graph in graphs for node in graph.nodes if node.target in _DTYPES and "val" in node.meta
-    )
+    nodes = (node for graph in graphs for node in graph.nodes if "val" in node.meta)
+    return any(is_wrong(node) for node in nodes if node.target in _DTYPES or node.target in _OVERWRITING)
 
 
 def _retyped(op: Any, kernel: Kernel, *args: Any, **kwargs: Any) -> Any:
@@ -76,6 +89,10 @@ def _unique_consecutive(
     dim = None if dim is None or self.ndim == 1 else dim % max(self.ndim, 1)
     results = _retyped(aten.unique_consecutive.default, kernel, self, return_inverse, return_counts, dim)
     return _stacked_along(dim, *results)
+
+
+def _overwritten(kernel: Kernel, self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return kernel(self.clone() if _is_expanded(self) else self, *args, **kwargs)
 
 
 def _max_unpool2d(kernel: Kernel, self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -116,6 +133,7 @@ _CORRECTIONS: dict[Any, Callable[..., Any]] = {
     **{op: partial(_retyped, op) for op in _DTYPES},
     aten.unique_dim.default: _unique_dim,
     aten.unique_consecutive.default: _unique_consecutive,
+    **dict.fromkeys(_OVERWRITING, _overwritten),
     aten.max_unpool2d.default: _max_unpool2d,
     aten.masked_select.default: _masked_select,
     **dict.fromkeys([aten.cumsum.default, aten.cumprod.default], _running),

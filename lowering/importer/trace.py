@@ -38,7 +38,7 @@ def _placeholders(graph_module: GraphModule) -> list[Node]:
 
 
 def _retraced_if_need_be(exported: ExportedProgram) -> ExportedProgram:
-    """Tracing again corrects dtypes, and leaves plain ops for `vmap`, which export records as switching batching on."""
+    """Tracing again corrects types, and leaves plain ops for `vmap`, which export records as switching batching on."""
     graphs = [module.graph for module in exported.graph_module.modules() if isinstance(module, GraphModule)]
     has_vmap = any(torch_api.is_function_transform(node.target) for graph in graphs for node in graph.nodes)
     if not has_vmap and not is_mistyped(exported.graph_module):
@@ -47,7 +47,7 @@ def _retraced_if_need_be(exported: ExportedProgram) -> ExportedProgram:
         with quietly(), torch.no_grad(), right_types(), torch_api.without_guard_code(exported):
             return exported.run_decompositions({})
     except Exception as error:
-        task = "trace through the program's vmap" if has_vmap else "correct the dtypes that it exported"
+        task = "trace through the program's vmap" if has_vmap else "correct the types that it exported"
         raise StepwellError(f"PyTorch cannot {task}: {summary(error)}") from error
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ....ir.layout import is_dense
+from ....ir.layout import is_dense, may_repeat
 from ..aliases import Alias, Storage, suits_kernels
 from ..registry import VIEW_RULES, Call, Rule, rule, view_rule
 from ..tensors import Tensor, Unsupported
@@ -31,6 +31,8 @@ for _name in (*_COPIED.split(), "unfold", "unsqueeze"):
 
 def _overwriting(view: Rule) -> Rule:
     def overwrite(call: Call, x: Tensor, source: Tensor, *arguments: Any) -> Tensor:
+        if may_repeat(call.shape, call.results[0].strides, call.graph.ranges):
+            raise Unsupported("eager gives its copy the input's strides, under which elements share memory")
         copy = Alias.whole(Storage(call.graph, x.type, x.value, is_stored=False))
         view(Call(call.graph, (source.type,)), copy, *arguments).write(source.to(x.dtype).value)
         return copy.read()
