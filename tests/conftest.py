@@ -20,6 +20,7 @@ def _backend(request):
 
 def pytest_collection_modifyitems(items):
     gc.freeze()  # or each collection would walk through all that importing torch has made
+    gc.set_threshold(50_000)  # the default of 700 costs a twentieth of the time
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
