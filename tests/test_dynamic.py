@@ -239,3 +239,15 @@ def test_a_traced_size_that_would_be_negative_is_refused():
     assert compiled(torch.ones(1, 3)).shape == (0, 3)
     with pytest.raises(stepwell.StepwellError, match="diff was traced for a longer dimension"):
         compiled(torch.ones(0, 3))
+
+
+def test_an_index_is_not_checked_in_lanes_that_did_not_load_it():
+    """The last column's indices do not vary along the row, but are loaded only for that column."""
+
+    def program(x, at):
+        taken = x.index_select(1, at)
+        taken[:, -1] -= taken[:, 0]
+        return taken
+
+    inputs = [(torch.randn(13, 5), torch.randint(5, (count,))) for count in (40, 1)]
+    check(program, *inputs[0], also=inputs[1:], dynamic_shapes=(None, {0: Dim("count", min=0, max=99)}))

@@ -108,11 +108,17 @@ class Evaluator:
             is_valid = writer.apply(
                 "and", writer.apply("ge", position, 0), writer.apply("lt", position, indices.value(size))
             )
-            self._report(if_needed(writer.apply("not", is_valid)))
+            self._report(self._where_guarded(if_needed(writer.apply("not", is_valid)), guard, needed))
             self.fault = self.fault or op
             result.append(indices.bind("position", writer.cast(position, indices.dtype_for(size)), size))
             checked.append(indices.given(named(if_needed(is_valid), "valid"), variables_in(result[-1])))
         return tuple(result), checked
+
+    def _where_guarded(self, condition: SSAValue, guard: Guard, applied: list[Bound]) -> SSAValue:
+        """Any bound of the guard may have masked the load of an index, which is then no index at all."""
+        variables = frozenset().union(*(bound.variables for bound in guard))
+        mask = self.indices.mask([bound for bound in self.indices.relevant(variables, guard) if bound not in applied])
+        return self.writer.apply("and", mask, condition) if mask else condition
 
     def _report(self, is_bad: SSAValue) -> None:
         """Flags are raised after all loads, which could not be moved ahead of them."""
