@@ -251,3 +251,11 @@ def test_an_index_is_not_checked_in_lanes_that_did_not_load_it():
 
     inputs = [(torch.randn(13, 5), torch.randint(5, (count,))) for count in (40, 1)]
     check(program, *inputs[0], also=inputs[1:], dynamic_shapes=(None, {0: Dim("count", min=0, max=99)}))
+
+
+@pytest.mark.parametrize("cut", [lambda x: x.chunk(2), lambda x: x.split(1)], ids=["chunk", "split"])
+def test_a_size_that_gives_fewer_pieces_than_were_traced_is_refused(cut):
+    compiled = stepwell.compile(lambda x: cut(x)[-1] + 1, (torch.ones(2),), dynamic_shapes=({0: Dim("n", max=2)},))
+    assert compiled(torch.arange(2.0)).tolist() == [2]
+    with pytest.raises(stepwell.StepwellError, match="traced for a longer dimension"):
+        compiled(torch.ones(1))

@@ -17,13 +17,15 @@ _PARAMETERS = {
     "narrow": ("dim", "start", "length"),
     "squeeze": ("dim",),
     "squeeze_": ("dim",),
+    **dict.fromkeys(("chunk", "unsafe_chunk", "split", "unsafe_split"), ("pieces", "dim")),
 }
 _ASSUMED_LEAST = 2
 
 
 def assumed_by(callee: str, args: list[Any], kwargs: dict[str, Any], result: Any, sizes: Sizes) -> list[Condition]:
     namespace, name = callee.split(".")[:2]
-    if namespace != "aten" or name not in _PARAMETERS or not isinstance(result, SSAValue):
+    is_cut = isinstance(result, list | tuple) and len(result) > 1
+    if namespace != "aten" or name not in _PARAMETERS or not (is_cut or isinstance(result, SSAValue)):
         return []
     shape = shape_of(args[0])
     if not free_symbols(*shape):
@@ -35,6 +37,15 @@ def assumed_by(callee: str, args: list[Any], kwargs: dict[str, Any], result: Any
         kept = [shape[dim] for dim in ([dims] if isinstance(dims, int) else dims)]
         return [compare("ne", size, 1) for size in kept if is_symbolic(size) and not ranges.proves_le(2, size)]
     dim = given.get("dim", 0)
+    if not isinstance(result, SSAValue):  # eager makes one piece of a size of 1, and `split` also of 0
+        size = shape[dim]
+        if (
+            not is_symbolic(size)
+            or ranges.proves_le(_ASSUMED_LEAST, size)
+            or isinstance(given.get("pieces"), list | tuple)
+        ):
+            return []
+        return [compare("ne", size, 1) if name.endswith("chunk") else compare("ge", size, _ASSUMED_LEAST)]
     least = _least_size(name, given, shape_of(result), dim)
     is_safe = not is_symbolic(shape[dim]) or ranges.proves_le(least, shape[dim])
     return [] if is_safe else [compare("ge", shape[dim], least)]
