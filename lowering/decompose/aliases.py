@@ -153,10 +153,13 @@ class Alias:
         storage, layout = self.storage, self.storage.layout
         if 0 in self.shape:
             return
-        repeats = may_repeat(layout.shape, layout.strides, self.graph.ranges)
         if self.is_whole:
             storage.assign(value, is_stored and value.type == layout)
-        elif suits_kernels(layout) and not repeats and self._can_be_located():
+        elif (
+            suits_kernels(layout)
+            and not may_repeat(layout.shape, layout.strides, self.graph.ranges)
+            and self._can_be_located()
+        ):
             storage.assign(self._overlay(Tensor(self.graph, value), Tensor(self.graph, storage.value())).value)
         else:
             if not is_stored:

@@ -123,11 +123,12 @@ class Sizes:
 
     def reveal(self, value: int | torch.SymInt, is_extent: bool) -> Size:
         """The size of a result. If it is not known yet it gets a symbol, which that result binds at run time."""
+        if isinstance(value, int):
+            return value
         if is_extent and (inner := _inside_clamp(expression_of(value), (0, 1))) is not None:
             self._clamped[inner] = expression_of(value)
         if (size := self.known(value)) is not None:
             return size
-        assert isinstance(value, torch.SymInt)
         return self._bind(expression_of(value), value, "u", _hint(value), is_extent)
 
     def bind_inputs(self, sizes: list[tuple[Any, int | None, bool]]) -> None:
