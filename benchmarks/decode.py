@@ -4,13 +4,15 @@ python benchmarks/decode.py
 """
 
 import argparse
-import copy
 import time
+from functools import partial
 
+import side_by_side
 import stepwell
 import torch
 import torch.nn.functional as F
 from stepwell.tools.devices import choose_device
+from stepwell.tools.errors import first_line
 from torch import nn
 
 BF16 = torch.bfloat16
@@ -81,29 +83,39 @@ def decode(step, tokens):
         scores.append(step(tokens[at : at + 1].clone(), positions[at : at + 1].clone()).float())
         scores[-1].argmax().item()  # as a sampler would
         times.append(1000 * (time.perf_counter() - start))
-    return sorted(times)[len(times) // 2], torch.cat(scores)
+    return sorted(times)[len(times) // 2], torch.cat(scores).cpu().numpy()
 
 
-@torch.no_grad()
+def prepare(arguments, way):
+    device = choose_device(None)
+    sizes = (256, 256, 1, 64, 32) if arguments.small else (4096, 14336, 8, 128256, 1024)
+    torch.manual_seed(0)
+    with device:
+        step, tokens = Llama(arguments.layers, *sizes).requires_grad_(False), torch.randint(64, (32,))
+    examples = tokens[:1].clone(), torch.zeros_like(tokens[:1])
+    if way == "Stepwell":
+        step = stepwell.compile(step, examples, freeze=True, strict=True)
+        step(*examples)
+    elif way == "torch.compile":
+        step = side_by_side.compiled_peer(step, {"triton.cudagraphs": True}, *examples)
+    return partial(decode, step, tokens)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--layers", type=int, default=32, help="of the sizes of Llama 3 8B (default: 32, as it has)")
     parser.add_argument("--no-peers", action="store_true", help="leave out torch.compile")
     parser.add_argument("--small", action="store_true", help="a narrow model, to try this on a CPU")
-    arguments, device = parser.parse_args(), choose_device(None)
-    sizes = (256, 256, 1, 64, 32) if arguments.small else (4096, 14336, 8, 128256, 1024)
-    with device:
-        model, tokens = Llama(arguments.layers, *sizes).requires_grad_(False), torch.randint(64, (32,))
-    examples = tokens[:1], torch.zeros_like(tokens[:1])
-    ways = {"eager": lambda own: own, "Stepwell": lambda own: stepwell.compile(own, examples, freeze=True, strict=True)}
-    if not arguments.no_peers:
-        ways["torch.compile"] = lambda own: torch.compile(own, options={"triton.cudagraphs": True})
-    expected = None
-    for name, prepare in ways.items():
-        ms, scores = decode(prepare(copy.deepcopy(model)), tokens)
+    arguments, expected = parser.parse_args(), None
+    ways = ["eager", "Stepwell", "torch.compile"][: 2 if arguments.no_peers else 3]
+    for way, outcome in side_by_side.run(partial(prepare, arguments), ways, len(ways)):
+        if isinstance(outcome, Exception):
+            print(f"{way:15}FAILED: {first_line(outcome)}", flush=True)
+            continue
+        ms, scores = outcome[0], torch.from_numpy(outcome[1])
         expected = scores if expected is None else expected
         gap = (scores - expected).norm() / expected.norm()
-        print(f"{name:15}{ms:8.3f} ms a token; scores {gap:.2%} from eager's", flush=True)
+        print(f"{way:15}{ms:8.3f} ms a token; scores {gap:.2%} from eager's", flush=True)
 
 
 if __name__ == "__main__":

@@ -6,8 +6,10 @@ A step is the forward pass, the backward pass and a fused AdamW.
 """
 
 import argparse
-import copy
+from functools import partial
+from itertools import product
 
+import side_by_side
 import torch
 import torch.nn.functional as F
 from stepwell.tools.devices import choose_device
@@ -73,6 +75,7 @@ def train(model, loss_of, inputs):
     """The losses of the first steps, and a function that takes another."""
     optimizer = torch.optim.AdamW(model.parameters(), 3e-4, fused=True)
 
+    @torch.enable_grad()
     def step():
         loss = loss_of(model, *inputs)
         loss.backward()
@@ -83,28 +86,35 @@ def train(model, loss_of, inputs):
     return torch.stack([step() for _ in range(STEPS)]), step
 
 
+@torch.enable_grad()
+def prepare(shrink, job):
+    (name, backend), device = job, choose_device(None)
+    torch.manual_seed(0)
+    model, loss_of, inputs = PROGRAMS[name](device, shrink)
+    if backend == "inductor":
+        loss_of = side_by_side.compiled_peer(loss_of, {}, model, *inputs)
+    elif backend == "stepwell":
+        loss_of = torch.compile(loss_of, backend=backend)
+    losses, step = train(model, loss_of, inputs)
+    return lambda: (losses.tolist(), median_ms(step, device))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=list(PROGRAMS), help=f"of {', '.join(PROGRAMS)} (default: all)")
     parser.add_argument("--no-peers", action="store_true", help="leave out Inductor")
     parser.add_argument("--shrink", type=int, default=1, metavar="N", help="divide the long dimension by N")
-    arguments, device = parser.parse_args(), choose_device(None)
-    for name in arguments.names:
-        torch.manual_seed(0)
-        model, loss_of, inputs = PROGRAMS[name](device, arguments.shrink)
-        expected = None
-        for backend in ["eager", "stepwell", "inductor"][: 2 if arguments.no_peers else 3]:
-            torch.compiler.reset()
-            function = loss_of if backend == "eager" else torch.compile(loss_of, backend=backend)
-            try:
-                losses, step = train(copy.deepcopy(model), function, inputs)
-            except Exception as error:
-                print(f"{name:10}{backend:10}FAILED: {first_line(error)}", flush=True)
-                continue
-            expected = losses if expected is None else expected
-            gap = (losses / expected - 1).abs().max()
-            ending = f"loss from {losses[0]:.4f} to {losses[-1]:.4f}, at most {gap:.3%} from eager's"
-            print(f"{name:10}{backend:10}{median_ms(step, device):9.3f} ms a step; {ending}", flush=True)
+    parser.add_argument("--workers", type=int, default=1, metavar="N", help="compile N programs side by side")
+    arguments, expected = parser.parse_args(), {}
+    jobs = list(product(arguments.names, ["eager", "stepwell", "inductor"][: 2 if arguments.no_peers else 3]))
+    for (name, backend), outcome in side_by_side.run(partial(prepare, arguments.shrink), jobs, arguments.workers):
+        if isinstance(outcome, Exception):
+            print(f"{name:10}{backend:10}FAILED: {first_line(outcome)}", flush=True)
+            continue
+        losses, ms = outcome
+        gap = max(abs(loss / wanted - 1) for loss, wanted in zip(losses, expected.setdefault(name, losses)))
+        ending = f"loss from {losses[0]:.4f} to {losses[-1]:.4f}, at most {gap:.3%} from eager's"
+        print(f"{name:10}{backend:10}{ms:9.3f} ms a step; {ending}", flush=True)
 
 
 if __name__ == "__main__":
