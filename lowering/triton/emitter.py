@@ -17,7 +17,7 @@ from ...ir.origins import tracked
 from ...ir.types import dtype_of, shape_of
 from ..printing import FunctionPrinter, Names, describe, fill
 from .expressions import constant, has_literal, is_infix, is_typed_as, literal, pointer_name, type_name
-from .helpers import HELPERS
+from .helpers import HELPERS, waiting_function
 from .inline_asm import asm_call, without_short_packs
 
 _RESERVED = {"tl", "triton", "libdevice", *HELPERS}
@@ -55,10 +55,18 @@ class _File:
         self.definitions: dict[str, str] = {}
         self.uses_libdevice = False
         self._combines: dict[Hashable, str] = {}
+        self._waits: dict[int, str] = {}
 
     def helper(self, name: str) -> str:
         self.definitions[name] = HELPERS[name].strip()
         return name
+
+    def wait(self, words: int) -> str:
+        """The name of a function that waits for a slot of so many words."""
+        if words not in self._waits:
+            name = self._waits[words] = self.names.fresh("wait")
+            self.definitions[name] = waiting_function(name, words)
+        return self._waits[words]
 
     def combine(self, op: Operation) -> str:
         """The name of a function for the combine region of `op`."""
@@ -293,11 +301,13 @@ class _Function(FunctionPrinter):
                 )
 
     def _kernel_lookback(self, op: kernel.LookbackOp) -> None:
-        waits = []
-        for pointer in self._slot(op):  # all words are requested before the first is awaited
-            word = self.fresh("word")
+        pointers = list(self._slot(op))
+        words = [self.fresh("word") for _ in pointers]
+        for word, pointer in zip(words, pointers):
             self.assign([word], fill(f"{self.file.helper('peek')}({pointer}, a)", self.of(op.mask)))
-            waits.append(fill(f"{self.file.helper('wait')}({pointer}, {word})"))
+        ready = [self.fresh("bits") for _ in words]
+        self.assign(ready, fill(f"{self.file.wait(len(words))}({pointers[0]}, {', '.join(words)})"))
+        waits = list(map(fill, ready))
         for value in op.values:
             dtype = dtype_of(value)
             count = 1 + (dtype.bits == 64)

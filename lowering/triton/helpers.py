@@ -37,27 +37,6 @@ def peek(pointer, mask):
     """Published words as they are now. Masked lanes count as ready."""
     return tl.load(pointer, mask, other=1 << 32, volatile=True)
 ''',
-    "wait": '''
-@triton.jit
-def wait(pointer, word):
-    """The 32 bits of each word, once it is ready. Each thread spins on its own, with no barrier in the loop."""
-    return tl.inline_asm_elementwise(
-        """{
-        .reg .pred pending; .reg .b64 word;
-        mov.b64 word, $2;
-        again:
-        setp.eq.b64 pending, word, 0;
-        @pending ld.relaxed.gpu.global.b64 word, [$1];
-        @pending bra again;
-        cvt.u32.u64 $0, word;
-        }""",
-        "=r,l,l",
-        [pointer, word],
-        dtype=tl.uint32,
-        is_pure=False,
-        pack=1,
-    )
-''',
     "sort_row": '''
 @triton.jit
 def sort_row(x, BITS: tl.constexpr, THREADS: tl.constexpr):
@@ -126,3 +105,31 @@ def raise_flag(pointer, condition):
     )
 ''',
 }
+
+
+def waiting_function(name: str, count: int) -> str:
+    """Polls the `count` words of a slot together. One by one, each would cost another trip to the cache."""
+    words, pointer = [f"word{at}" for at in range(count)], f"${count}"
+    lines = [
+        f".reg .pred pending; .reg .b64 {', '.join(words)};",
+        *(f"mov.b64 {word}, ${count + 1 + at};" for at, word in enumerate(words)),
+        "again:",
+        "setp.eq.b64 pending, word0, 0;",
+        *(f"setp.eq.or.b64 pending, {word}, 0, pending;" for word in words[1:]),
+        *(f"@pending ld.relaxed.gpu.global.b64 {word}, [{pointer} + {8 * at}];" for at, word in enumerate(words)),
+        "@pending bra again;",
+        *(f"cvt.u32.u64 ${at}, {word};" for at, word in enumerate(words)),
+    ]
+    asm = "".join(f"{line}\n        " for line in lines)
+    return f'''@triton.jit
+def {name}(pointer, {", ".join(words)}):
+    """The 32 bits of each word, once all are ready. Each thread spins on its own, with no barrier in the loop."""
+    return tl.inline_asm_elementwise(
+        """{{
+        {asm}}}""",
+        "{"=r," * count}l{",l" * count}",
+        [pointer, {", ".join(words)}],
+        dtype={"tl.uint32" if count == 1 else f"({', '.join(['tl.uint32'] * count)})"},
+        is_pure=False,
+        pack=1,
+    )'''
