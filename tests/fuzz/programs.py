@@ -11,6 +11,7 @@ import re
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import zip_longest
 
 import stepwell
 import torch
@@ -188,6 +189,7 @@ class Program:
     sizes: tuple  # that the varying size takes; the first is traced
     steps: tuple  # of (name, expression)
     outputs: tuple
+    shared: tuple = ()  # for each size, whether the other inputs lie in the memory of the first
 
     @property
     def source(self):
@@ -207,24 +209,24 @@ class Program:
         return dict(zip(names, replace(self, outputs=(*names, *self.outputs)).function()(*case)))
 
     def cases(self):
-        return [[given.make(size) for _, given in self.inputs] for size in self.sizes]
+        cases = [[given.make(size) for _, given in self.inputs] for size in self.sizes]
+        return [_in_one_memory(*case) if is_shared else case for case, is_shared in zip_longest(cases, self.shared)]
 
     def dynamic_shapes(self):
         """With `Dim.AUTO` a size is at least 2. A named one may be less, but export refuses any guard on it."""
-        if len(self.sizes) == 1:
+        if len(set(self.sizes)) == 1:
             return None
         varies = torch.export.Dim.AUTO if min(self.sizes) > 1 else torch.export.Dim("n", min=0, max=max(self.sizes))
         return tuple({dim: varies for dim, size in enumerate(each.shape) if size is None} for _, each in self.inputs)
 
     def __str__(self):
-        return "\n".join(
-            [*(f"# {name}: {given}" for name, given in self.inputs), f"# sizes: {self.sizes}", self.source]
-        )
+        inputs = (f"# {name}: {given}" for name, given in self.inputs)
+        return "\n".join([*inputs, f"# sizes: {self.sizes}, shared: {self.shared}", self.source])
 
     def smaller(self):
         """Programs with one part less."""
         if len(self.sizes) > 1:
-            yield from (replace(self, sizes=(size,)) for size in self.sizes)
+            yield from (replace(self, sizes=(size,), shared=self.shared[at:][:1]) for at, size in enumerate(self.sizes))
         for name in self.outputs if len(self.outputs) > 1 else ():
             yield replace(self, outputs=tuple(other for other in self.outputs if other != name))
         for name, expression in reversed(self.steps):
@@ -237,6 +239,18 @@ class Program:
         used = {*self.outputs, *(name for _, expression in self.steps for name in names_in(expression))}
         if len(inputs := tuple(item for item in self.inputs if item[0] in used)) < len(self.inputs):
             yield replace(self, inputs=inputs)
+
+
+def _in_one_memory(first, *others):
+    """The others keep their layouts, and end where the memory of the first does, if they fit in it."""
+
+    def moved(other):
+        spare = (first.untyped_storage().nbytes() - other.untyped_storage().nbytes()) // other.element_size()
+        if other.dtype != first.dtype or spare < 0:
+            return other
+        return first.as_strided(other.shape, other.stride(), spare + other.storage_offset())
+
+    return [first, *map(moved, others)]
 
 
 def names_in(expression):
@@ -252,7 +266,7 @@ def generate(seed):
     while math.prod(size or max(sizes) for size in shape) > _MOST_ELEMENTS // 2:
         shape = _shape(chance)
     inputs = tuple((f"x{number}", _input(chance, shape, number)) for number in range(chance.randint(1, 3)))
-    program, usable = Program(inputs, sizes, (), ()), [name for name, _ in inputs]
+    program, usable = _sharing(Program(inputs, sizes, (), ()), seed), [name for name, _ in inputs]
     states = _states(program)
     for number in range(chance.randint(2, 12)):
         (kind,) = chance.choices(list(STEPS), [_WEIGHTS.get(kind, 1) for kind in STEPS])
@@ -268,6 +282,16 @@ def generate(seed):
     used = {name for _, expression in program.steps for name in names_in(expression)}
     outputs = [name for name, _ in program.steps if name not in used or chance.random() < 0.15]
     return replace(program, outputs=tuple(outputs or usable[:1]))
+
+
+def _sharing(program, seed):
+    """Now and then the inputs overlap: when the program is traced, when it is called again, or both."""
+    chance, (_, first) = random.Random(f"sharing {seed}"), program.inputs[0]
+    if len(program.inputs) == 1 or chance.random() > 0.15:
+        return program
+    inputs = tuple((name, replace(given, dtype=first.dtype)) for name, given in program.inputs)
+    shared = chance.choice([(False, True), (True, False), (True, True)])
+    return replace(program, inputs=inputs, sizes=(program.sizes * 2)[:2], shared=shared)
 
 
 def _shape(chance):

@@ -28,6 +28,7 @@ from stepwell import StepwellError
 from stepwell.compiler import Options, compile_program
 from stepwell.dialects.program import main_of, ranges_of
 from stepwell.dialects.text import parse_module, print_module, verify
+from stepwell.ir.symbolic import is_symbolic, substitute
 from stepwell.lowering.importer import read_program
 from stepwell.lowering.pipeline import default_pipeline
 from stepwell.lowering.scatter.choose import STRATEGIES
@@ -72,7 +73,7 @@ def check(program, options, thorough=False):
         imported = read_program(function, tuple(on_device(traced)), program.dynamic_shapes())
     except StepwellError as error:
         raise SetApart("not exported") if "torch.export failed" in str(error) else error from error
-    if _has_mistraced_strides(imported, function(*on_device(traced))):
+    if any(_has_mistraced_strides(imported, function, on_device(case)) for case in program.cases()):
         copy = "{}.clone(memory_format=torch.contiguous_format)"
         copies = tuple((f"v{100 + at}", copy.format(name)) for at, name in enumerate(program.outputs))
         return check(replace(program, steps=program.steps + copies, outputs=tuple(dict(copies))), options, thorough)
@@ -121,12 +122,15 @@ def check_eager(program):
                 raise SetApart("not exact in eager")
 
 
-def _has_mistraced_strides(imported, results):
-    """Results get the strides that PyTorch's tracer records, and for some indexing those are not eager's."""
-    ranges, types = ranges_of(imported.module), main_of(imported.module).function_type.outputs
+def _has_mistraced_strides(imported, function, inputs):
+    """Results get the strides that PyTorch's tracer records, which are not always eager's."""
+    ranges, signature = ranges_of(imported.module), main_of(imported.module).function_type
+    results = list(zip(signature.outputs, function(*inputs)))
+    tensors = [*zip(reversed(signature.inputs.data), reversed(inputs)), *results]
+    sizes = {size: real for type_, x in tensors for size, real in zip(type_.shape, x.shape) if is_symbolic(size)}
     return any(
-        size > 1 and result.numel() and not result.is_contiguous() and ranges.hint(traced) != stride
-        for type_, result in zip(types, results)
+        size > 1 and result.numel() and ranges.hint(substitute(traced, sizes)) != stride
+        for type_, result in results
         for size, traced, stride in zip(result.shape, type_.strides, result.stride())
     )
 
@@ -146,13 +150,29 @@ def _has_short_size_from_data(program):
     return any(len(program.values(case)[name]) <= 1 for name in names for case in program.cases())
 
 
+def _is_refused_by_its_export(program):
+    """Tracing takes two sizes that depend on data to be equal, and never to broadcast. PyTorch then asserts that."""
+    module = torch.nn.Module()
+    module.forward = program.function()
+    exported = torch.export.export(module, tuple(program.cases()[0]), dynamic_shapes=program.dynamic_shapes()).module()
+    try:
+        for case in program.cases():
+            exported(*case)
+    except RuntimeError as error:
+        return "Runtime assertion failed" in str(error)
+    return False
+
+
 def failure_of(program, options, thorough=False):
     try:
         with warnings.catch_warnings(action="ignore"):
             check(program, options, thorough)
     except Exception as error:
-        is_mistraced = _ASSUMED_OF_SIZES.search(str(error)) and _has_short_size_from_data(program)
-        return SetApart("refused for a size from data") if is_mistraced else error
+        if _ASSUMED_OF_SIZES.search(str(error)):
+            with suppress(Exception):  # then the first error stands
+                if _has_short_size_from_data(program) or _is_refused_by_its_export(program):
+                    return SetApart("refused for a size from data")
+        return error
     return None
 
 
