@@ -36,6 +36,7 @@ from stepwell.runtime.cutedsl import cutedsl_version
 from workers import Lost, Workers, is_gpu_usable
 
 SEED_SECONDS = 600  # shrinking included, after which a worker counts as hung
+_FIRST_COPY = 100  # the number of a value that no generated step has
 _SCHEDULES = [("loop", (1, 32)), ("loop", (4, 8)), ("split", (1, 64)), ("split", (2, 32))]
 _ENDS_OF_LEVELS = ("decompose", "fuse", "plan-memory")
 _REFUSED_SCHEDULE = re.compile(r"cannot be split|needs the block strategy")
@@ -73,9 +74,10 @@ def check(program, options, thorough=False):
         imported = read_program(function, tuple(on_device(traced)), program.dynamic_shapes())
     except StepwellError as error:
         raise SetApart("not exported") if "torch.export failed" in str(error) else error from error
-    if any(_has_mistraced_strides(imported, function, on_device(case)) for case in program.cases()):
+    is_copied = program.outputs[0] == f"v{_FIRST_COPY}"
+    if not is_copied and any(_has_mistraced_strides(imported, function, on_device(case)) for case in program.cases()):
         copy = "{}.clone(memory_format=torch.contiguous_format)"
-        copies = tuple((f"v{100 + at}", copy.format(name)) for at, name in enumerate(program.outputs))
+        copies = tuple((f"v{_FIRST_COPY + at}", copy.format(name)) for at, name in enumerate(program.outputs))
         return check(replace(program, steps=program.steps + copies, outputs=tuple(dict(copies))), options, thorough)
 
     texts = set()
@@ -128,6 +130,8 @@ def _has_mistraced_strides(imported, function, inputs):
     results = list(zip(signature.outputs, function(*inputs)))
     tensors = [*zip(reversed(signature.inputs.data), reversed(inputs)), *results]
     sizes = {size: real for type_, x in tensors for size, real in zip(type_.shape, x.shape) if is_symbolic(size)}
+    if any(substitute(size, sizes) != real for type_, x in tensors for size, real in zip(type_.shape, x.shape)):
+        return False  # the trace is not for these sizes
     return any(
         size > 1 and result.numel() and ranges.hint(substitute(traced, sizes)) != stride
         for type_, result in results
