@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import stepwell
 import torch
@@ -28,6 +30,43 @@ def test_an_in_place_op_on_an_input_needs_no_temporary():
 )
 def test_old_values_that_are_still_needed_are_not_overwritten(function):
     assert allocates(check(function, torch.randint(9, (70, 70)).float()))
+
+
+def residual(x, weight):
+    first = torch.conv1d(x, weight)
+    return first, (torch.conv1d(first, weight) + first).relu()
+
+
+@pytest.mark.parametrize(
+    ("ending", "buffers"),
+    [
+        (lambda first, second, weight: torch.conv1d(second, weight), 0),
+        (lambda first, second, weight: (first, torch.conv1d(second, weight)), 0),
+        (lambda first, second, weight: second, 1),
+        (lambda first, second, weight: (first, torch.conv1d(first.flip(2) * 2, weight), second[0]), 2),
+    ],
+    ids=["either operand", "one that is not returned", "a result is new", "a flipped read"],
+)
+def test_a_pointwise_result_takes_the_memory_of_a_temporary_that_is_done_with(ending, buffers):
+    inputs = torch.randint(-2, 3, (2, 8, 300)).float(), torch.randint(-2, 3, (8, 8, 1)).float()
+    compiled = check(lambda x, weight: ending(*residual(x, weight), weight), *inputs)
+    assert compiled.compiled.final.text.count("host.alloc") == buffers
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda y, w: torch.conv1d(y.flip(2), w),
+        lambda y, w: torch.conv1d(y + y[:1], w),
+        lambda y, w: torch.conv1d(y * 2, y[:, :, :1]),
+        lambda y, w: torch.conv1d(y.gather(2, y.long() % 300), w),
+    ],
+    ids=["flipped", "broadcast", "read later", "gathered"],
+)
+def test_a_temporary_that_is_still_needed_is_not_overwritten(function):
+    inputs = torch.randint(-2, 3, (2, 8, 300)).float(), torch.randint(-2, 3, (8, 8, 1)).float()
+    text = check(lambda x, w: function(torch.conv1d(x, w), w), *inputs).compiled.final.text
+    assert re.search(r"host\.alloc.*\[2, 8, 300\]", text)
 
 
 def test_each_temporary_is_freed_after_its_last_use():
