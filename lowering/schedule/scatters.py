@@ -1,14 +1,20 @@
 """Schedules for the kernels that the scatter strategies give rise to."""
 
+import math
+
+from xdsl.ir import Block, Operation
+
 from ...dialects import prim
 from ...ir.ranges import exact_quotient
 from ...ir.symbolic import Size, product
 from ...ir.types import shape_of, type_of
+from ..accesses import ROW
 from ..heuristics import BANKS, NARROWEST_SERIAL, SERIAL_COLUMNS, bins_held, bytes_for_bins, next_power_of_two, padded
 from ..scatter.writes import columns_of
 from .choice import Choice, Workload, clamp, warps_for
 
-_SERIAL_STEPS = 8  # whose loads are in flight together
+_FEWEST_STEPS, _MOST_STEPS = 8, 32  # of a serial scan, whose loads are in flight together
+_BYTES_IN_FLIGHT = 128  # for each column; more would spill registers
 _LONGEST_SERIAL = 1024
 
 
@@ -28,7 +34,7 @@ def choose_for_scatter(work: Workload) -> Choice | None:
 
 def _serial(work: Workload, sweeps: list[prim.SweepOp]) -> Choice | None:
     length, scans = work.kernel.length, [op for op in sweeps if isinstance(op, prim.ScanOp)]
-    is_short = isinstance(length, int) and length <= _LONGEST_SERIAL and length % _SERIAL_STEPS == 0
+    is_short = isinstance(length, int) and length <= _LONGEST_SERIAL and length % _FEWEST_STEPS == 0
     if not is_short or not scans or scans != sweeps or any(op.reverse or not op.identity for op in scans):
         return None
     width = product(shape_of(scans[0].inputs[0])[scans[0].dim + 1 :])
@@ -37,11 +43,21 @@ def _serial(work: Workload, sweeps: list[prim.SweepOp]) -> Choice | None:
     warps = 2 if work.ranges.hint(width) % (2 * SERIAL_COLUMNS) == 0 else 1
     return Choice(
         "serial",
-        (warps * SERIAL_COLUMNS, _SERIAL_STEPS),
+        (warps * SERIAL_COLUMNS, math.gcd(length, _steps_in_flight(work))),
         warps,
         "a thread combines the runs of its own columns",
         {"width": width},
     )
+
+
+def _steps_in_flight(work: Workload) -> int:
+    """A load whose place comes from another waits a second trip to memory, which twice the steps make up for."""
+    trips: dict[Operation | Block, int] = {}
+    for op in work.kernel.block.ops:
+        trips[op] = max((trips.get(value.owner, 0) for value in op.operands), default=0) + isinstance(op, prim.GatherOp)
+    rows = [access for access in work.accesses if not access.is_store and work.is_contiguous(access, ROW)]
+    room = _BYTES_IN_FLIGHT // next_power_of_two(sum(access.type.dtype.itemsize for access in rows) or 1)
+    return clamp(min(_FEWEST_STEPS << max(trips.values()), room), _FEWEST_STEPS, _MOST_STEPS)
 
 
 def _bins(work: Workload, scatter: prim.ScatterOp) -> Choice:
