@@ -135,6 +135,30 @@ def without_naming_aliases() -> AbstractContextManager[Any]:
     return patch(explain, lambda *_: ["some operands are one tensor"], create=True)
 
 
+@contextmanager
+def exporting_quickly() -> Iterator[None]:
+    """Without gradients, that is. Export would write Python for each version of the graph, which no one runs, and cut
+    the graph up at each `no_grad`, only to join it again.
+    """
+    from unittest.mock import patch
+
+    from torch._export.passes import replace_set_grad_with_hop_pass as grad_pass
+    from torch.fx._lazy_graph_module import _use_lazy_graph_module
+
+    usual = grad_pass.replace_set_grad_with_hop_pass
+
+    def without_idle_switches(module: torch.fx.GraphModule, *rest: Any) -> Any:
+        switches = module.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
+        if not torch.is_grad_enabled() and not any(node.args[0] or node.users for node in switches):
+            for node in switches:
+                module.graph.erase_node(node)
+            module.recompile()
+        return usual(module, *rest)
+
+    with patch.object(grad_pass, usual.__name__, without_idle_switches), _use_lazy_graph_module(True):
+        yield
+
+
 def without_guard_code(exported: torch.export.ExportedProgram) -> AbstractContextManager[Any]:
     """PyTorch runs an export's guard code when it traces that again. Given sample inputs, it writes and runs more, with
     their keys and the program's string arguments in it unescaped.

@@ -31,12 +31,13 @@ def measure(name, way, folder, shrink):
     torch.set_grad_enabled(False)
     if way == "artifact":
         start = clock(torch)
-        import stepwell
+        from stepwell import load
 
-        function = stepwell.load(f"{folder}/saved")
+        imported = clock(torch)
+        function = load(f"{folder}/saved")
         inputs = [value.to(device) for value in function.example_inputs[0]]
         function.weights.on(device)
-        reading = clock(torch) - start
+        reading = clock(torch) - imported
     else:
         from workloads import WORKLOADS
 

@@ -9,12 +9,13 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from ctypes import c_size_t, c_void_p, pointer
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 from .. import torch_api
+from .blas import start_blas
 from .driver import cuda_driver
 
 _NON_BLOCKING, _RELAXED = 1, 2  # a flag of streams, and the mode of capture that leaves other threads alone
@@ -87,12 +88,7 @@ class Lane:
 
     def _reserve_workspaces(self) -> None:
         """cuBLAS keeps memory for each stream, which anyone may tell it to drop. It must outlive every graph here."""
-
-        def multiply() -> None:
-            matrix = torch.empty(64, 64, dtype=torch.float16, device=self._device)
-            torch.addmm(matrix[0], matrix @ matrix, matrix)  # the plain library, then cuBLASLt
-
-        with self._captured(multiply, self._workspaces):
+        with self._captured(partial(start_blas, self._device), self._workspaces):
             pass
 
     @contextmanager

@@ -6,10 +6,12 @@ import sys
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextvars import copy_context
 from functools import cache
 from importlib import import_module
 from typing import TypeVar
 
+from ..ir.garbage import without_full_collections
 from .progress import progress
 
 Item = TypeVar("Item")
@@ -37,6 +39,18 @@ def prepare_to_build() -> None:
         _hashing()
 
 
+def meanwhile(chore: Callable[[], object], work: Callable[[], Built]) -> Built:
+    """Does `chore` in this thread while another does `work`."""
+    pool = ThreadPoolExecutor(1)
+    try:
+        future = pool.submit(copy_context().run, work)
+        chore()
+        return future.result()
+    finally:
+        pool.shutdown(wait=False)
+
+
+@without_full_collections()
 def build_each(build: Callable[[Item], Built], items: Iterable[Item]) -> list[Built]:
     _hashing().join()  # or each thread would do it
     pauses_collection = _PARSER_IS_FRAGILE and gc.isenabled()

@@ -61,6 +61,7 @@ def export_faithfully(module: torch.nn.Module, inputs: Inputs, dynamic_shapes: A
         quietly() as caught,
         torch_api.with_torch_function(),
         torch_api.without_naming_aliases(),
+        torch_api.exporting_quickly(),
         torch.no_grad(),
         right_types(),
         without_transposed_blocks(),

@@ -1,7 +1,7 @@
 """What it takes to get an operand of a product: which tensors are read, how, and how much is computed."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from xdsl.ir import Operation, SSAValue
 
@@ -34,6 +34,7 @@ class Operand:
         self.depth, self.across = (self.index[-1], self.index[-2]) if side == 0 else self.index[-2:]
         self.depth_size = self.shape[-1 - side]
 
+    @cached_property
     def as_stored(self) -> "Operand":
         """The same operand, once a kernel of its own has computed it."""
         return Operand(self._op, self._side, self.ranges, self.by_columns) if self.prologue else self
@@ -50,13 +51,16 @@ class Operand:
     @cached_property
     def prologue(self) -> list[Operation]:
         """The ops that compute the operand from stored tensors, other than views."""
-        ops = ops_behind(self.value, is_sweep_or_stored) if self._stored_by_columns is None else []
-        return [op for op in ops if not isinstance(op, prim.ViewOp)]
+        return [op for op in self._ops if not isinstance(op, prim.ViewOp)]
 
-    @property
+    @cached_property
+    def _ops(self) -> list[Operation]:
+        return ops_behind(self.value, is_sweep_or_stored) if self._stored_by_columns is None else []
+
+    @cached_property
     def follows_sweep(self) -> bool:
         """Whether the prologue ends a norm or its like, whose kernel stores the operand for next to nothing."""
-        read = (value.owner for op in ops_behind(self.value, is_sweep_or_stored) for value in op.operands)
+        read = (value.owner for op in self._ops for value in op.operands)
         return bool(self.prologue) and any(isinstance(op, prim.SweepOp) for op in read)
 
     @cached_property
@@ -69,7 +73,7 @@ class Operand:
 
         return bool(self.prologue) and not is_copy(self.value)
 
-    @property
+    @cached_property
     def instructions(self) -> float:
         """Roughly, for each element. Integers are unpacked and converted two at a time."""
         if not self.in_registers:
@@ -77,11 +81,11 @@ class Operand:
         count = sum(cost_of(op) for op in self.prologue if not isinstance(op, scalar.CastOp))
         return 1.5 + count / 3 if self.main is None or self.main.type.dtype.is_int else 2 + count
 
-    @property
+    @cached_property
     def elements(self) -> int:
         return self.ranges.hint(type_of(self.value).numel)
 
-    @property
+    @cached_property
     def bytes_read(self) -> int:
         return sum(map(self._bytes_of, self.reads))
 
@@ -103,13 +107,13 @@ class Operand:
                 return count if self.ranges.is_multiple(self.depth_size, count) else 1
         return 1
 
-    @property
+    @cached_property
     def by_columns(self) -> bool:
         """Whether the largest tensor's memory runs down the operand's columns."""
         is_across = self.main is not None and _moves_by_one(self.main.offset, self.across)
         return is_across == (self.across == self.index[-2])
 
-    @property
+    @cached_property
     def is_vectorised(self) -> bool:
         """Whether the back end can see that the largest tensor is read in whole, aligned vectors."""
         if self.main is None:
@@ -128,12 +132,15 @@ class Operand:
         def count(read: Read) -> int:
             used = free_symbols(read.offset)
             is_gathered = not used.isdisjoint(gathered(1))
-            reach = max(
-                self.ranges.hint(substitute(read.offset, {self.depth: depth})) - self.ranges.hint(read.offset), 1
-            )
+            reach = _reach(self.ranges, read.offset, self.depth, depth)
             return (across if self.across in used or is_gathered else 1) * (depth if is_gathered else min(reach, depth))
 
         return sum(count(read) * read.type.dtype.itemsize for read in self.reads)
+
+
+@lru_cache(maxsize=4096)
+def _reach(ranges: Ranges, offset: Size, variable: Size, steps: int) -> int:
+    return max(ranges.hint(substitute(offset, {variable: steps})) - ranges.hint(offset), 1)
 
 
 def _moves_by_one(offset: Size, variable: Size) -> bool:

@@ -42,7 +42,7 @@ class Plans:
 
     def library_time(self) -> float:
         left, right = self.operands
-        costs = Costs(left.as_stored(), right.as_stored(), self.target, self.op.tf32)
+        costs = Costs(left.as_stored, right.as_stored, self.target, self.op.tf32)
         time = costs.of_storing(left) + costs.of_storing(right) + costs.of_library()
         return time + self.leaves_a_kernel * costs.of_pass(2 * costs.results * left.dtype.itemsize)
 
@@ -59,7 +59,7 @@ class Plans:
 
     def _plan(self, stored: tuple[bool, ...], parts: int) -> Plan:
         op, target = self.op, self.target
-        left, right = (operand.as_stored() if flag else operand for operand, flag in zip(self.operands, stored))
+        left, right = (operand.as_stored if flag else operand for operand, flag in zip(self.operands, stored))
         costs = Costs(left, right, target, op.tf32)
         tile, _ = choose_tile(left, right, costs.size.cut_in(parts), target, op.tf32)
         written = costs.results * dtype_of((self.epilogue or [op])[-1].results[0]).itemsize

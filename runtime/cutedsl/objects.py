@@ -1,5 +1,6 @@
 """A CuteDSL file to an object file, which holds its cubin and the code that launches it, and that to a function."""
 
+import hashlib
 import inspect
 import re
 import sys
@@ -8,16 +9,18 @@ import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dis import Positions
 from functools import cache
 from importlib import util
 from pathlib import Path
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 from ...ir.errors import StepwellError
 from ...whole_files import scratch_folder
 from ..report import ALIGNMENT, Kernel
-from . import ENTRY, OLDEST_ARCHITECTURE
+from . import ENTRY, OLDEST_ARCHITECTURE, toolchain
 
 _OLDEST_WITH_CLUSTERS = 90
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
@@ -38,7 +41,7 @@ def compile_object(kernel: Kernel, path: Path, arch: int, unaligned: tuple[int, 
         from cutlass import cute
 
         try:
-            with _imported(path) as module, warnings.catch_warnings():
+            with _imported(path) as module, _without_bookkeeping(), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", message=".*is deprecated")  # names that older releases need
                 entry = getattr(module, kernel.options.get("entry", ENTRY))
                 compiled: Any = cute.compile(entry, *_stand_ins(kernel, unaligned), options=options)
@@ -50,6 +53,29 @@ def compile_object(kernel: Kernel, path: Path, arch: int, unaligned: tuple[int, 
         target = folder / "kernel.o"
         compiled.export_to_c(str(target), ENTRY, **_for_any_processor(compiled.export_to_c))
         return target.read_bytes()
+
+
+@contextmanager
+def _without_bookkeeping() -> Iterator[None]:
+    """Spares a third of a build. CuteDSL hashes its whole installation, for a cache that `compile` does not use, and
+    4.5 finds the source line of each op for its location.
+    """
+    from unittest.mock import patch
+
+    from cutlass.cutlass_dsl import CuTeDSL
+
+    def getframeinfo(frame: FrameType) -> inspect.Traceback:
+        code, line = frame.f_code, frame.f_lineno
+        return inspect.Traceback(
+            code.co_filename, line, code.co_name, None, None, positions=Positions(line, line, 0, 0)
+        )
+
+    with ExitStack() as patches:
+        patches.enter_context(patch.object(CuTeDSL, "get_version", lambda _: hashlib.sha256(toolchain().encode())))
+        if (ops := sys.modules.get("cutlass.base_dsl._mlir_helpers.op")) and hasattr(ops, "inspect"):
+            quick = SimpleNamespace(**vars(inspect) | {"getframeinfo": getframeinfo})
+            patches.enter_context(patch.object(ops, "inspect", quick))
+        yield
 
 
 def _place_of(error: BaseException | None, kernel: Kernel, path: Path) -> str:
