@@ -252,7 +252,7 @@ class _Warpgroup:
             (note,), rows = self.keys.wait(turn, words=1), Rows(*carried)
             self._take_turn()
             products = multiply(turn)
-            scorer = _scorer(work, job.keys, note)
+            scorer = _scorer(work, job.keys, from_first_lane(note))
             sums = add_values(turn - 1, rows)
             self._hand_over()
             products = finished(products, later=1)
@@ -262,7 +262,7 @@ class _Warpgroup:
             return [turn + 1, *weighing.next(rows, scorer(products))]
 
         (note,) = self.keys.wait(first, words=1)
-        products, scorer = multiply(first), _scorer(work, job.keys, note)
+        products, scorer = multiply(first), _scorer(work, job.keys, from_first_lane(note))
         products = finished(products)
         self.keys.release(first)
         rows = weighing.with_new_peak(start, scorer(products), is_first=True)

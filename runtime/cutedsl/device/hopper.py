@@ -79,10 +79,13 @@ class Ring:
         instruction("mbarrier.arrive.shared.b64 _, [$0];", [], [self._control(turn)], lane_id() == 0)
 
     def wait(self, turn: Tile, words: int = 0) -> list[Tile]:
-        """Waits until the slot is full, and gives so many words of its note."""
+        """Waits until the slot is full, and gives so many words of its note.
+
+        Only the first lane has them. It releases the slot, and nothing would order the others' reads before that.
+        """
         _wait(self._control(turn), self._round(turn))
         texts = [f"ld.shared.b32 $0, [$1+{16 + 4 * position}];" for position in range(words)]
-        return [instruction(text, [Int32], [self._control(turn)])[0] for text in texts]
+        return [instruction(text, [Int32], [self._control(turn)], lane_id() == 0)[0] for text in texts]
 
     def release(self, turn: Tile) -> None:
         instruction("mbarrier.arrive.shared.b64 _, [$0+8];", [], [self._control(turn)], lane_id() == 0)
