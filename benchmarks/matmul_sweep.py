@@ -18,6 +18,7 @@ WEIGHTS["fp8"] = WEIGHTS["int8"]
 # Other dtypes, at the sizes that have targets.
 SPOT_CHECKS = [(16, "int4", "float16"), (256, "int8", "float16"), (16, "fp8", "bfloat16"), (256, "fp8", "bfloat16")]
 MODES = {"torch.compile": {}, "max-autotune": {"max_autotune": True}}
+FEWEST_THROTTLED_ROWS = 2048  # which take the GPU to its power limit
 MOST_INT4PACK_ROWS = 256  # its time grows with the rows, and is ten times the others' by then
 
 
@@ -53,7 +54,8 @@ def prepare(arguments, job):
         expected = calls["eager"]().float()
         wrong = [name for name, call in calls.items() if not (call() - expected).norm() < expected.norm() / 100]
         kernels = [kernel.strategy for kernel in runners["Stepwell"].report.kernels]
-        times = {name: side_by_side.rested_ms(call, device) for name, call in calls.items()}
+        rounds = 3 if rows >= FEWEST_THROTTLED_ROWS else 1
+        times = side_by_side.in_turns(calls, partial(side_by_side.rested_ms, device=device), rounds)
         point = {"weights": weights, "rows": rows, "dtype": dtype, "kernels": kernels, "wrong": wrong, "ms": times}
         return point, describe_machine(device)
 

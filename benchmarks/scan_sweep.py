@@ -27,7 +27,7 @@ def prepare(arguments, power):
     device = choose_device(arguments.device)
     # Steps of -1, 0 and 1 sum exactly in any order, so results can be checked without an f64 copy of 16 GB.
     x = torch.empty(2**power, device=device).random_(-1, 2)
-    runners, point = {"Stepwell": stepwell.compile(cumsum, (x,)), "eager": cumsum}, {"ms": {}, "problems": {}}
+    runners, point = {"Stepwell": stepwell.compile(cumsum, (x,)), "eager": cumsum}, {"problems": {}}
     runners["Stepwell"](x)
     try:
         runners["torch.compile"] = side_by_side.compiled_peer(cumsum, {}, x)
@@ -35,13 +35,14 @@ def prepare(arguments, power):
         point["problems"]["torch.compile"] = first_line(error)
 
     def measure():
-        expected = cumsum(x)
-        point["ms"]["copy"] = median_ms(partial(torch.empty_like(x).copy_, x), device)
+        expected, calls = cumsum(x), {"copy": partial(torch.empty_like(x).copy_, x)}
         for name, runner in runners.items():
             if torch.equal(runner(x), expected):
-                point["ms"][name] = median_ms(partial(runner, x), device)
+                calls[name] = partial(runner, x)
             else:
                 point["problems"][name] = "the result differs from eager's"
+        rounds = 5 if power < 14 else 1  # a call of 4 µs varies by a tenth
+        point["ms"] = side_by_side.in_turns(calls, partial(median_ms, device=device), rounds)
         return point | {"elements": len(x)}, describe_machine(device)
 
     return measure

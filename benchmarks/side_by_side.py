@@ -1,5 +1,6 @@
 """Runs benchmarks in rounds of worker processes, which compile side by side and then take turns to time alone."""
 
+import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
@@ -49,6 +50,12 @@ def rested_ms(call, device):
 
     time.sleep(0.3)
     return median_ms(call, device)
+
+
+def in_turns(calls, timer, rounds):
+    """The median time of each call over several rounds, so that a drift in the GPU's clock rate meets all alike."""
+    times = [{name: timer(call) for name, call in calls.items()} for _ in range(rounds)]
+    return {name: statistics.median(each[name] for each in times) for name in calls}
 
 
 def compiled_peer(function, options, *inputs, **keywords):
