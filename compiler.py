@@ -47,6 +47,7 @@ from .profile_scatters import ProfileScatters, ScatterSampler
 from .program_cache import entry_for, read_program_entry, write_program
 from .runtime.cache import cache_folder
 from .runtime.cutedsl import OLDEST_ARCHITECTURE, cutedsl_version, require_cutedsl
+from .runtime.cutedsl.helper import start_helper
 from .runtime.executable import Compiled, Engine, Executable, architecture_of, usable_device
 from .runtime.levels import Level
 from .runtime.parallel import prepare_to_build
@@ -165,6 +166,8 @@ def compile_program(
             passes = _with_autotuning(passes, options, target)
         compiled = _from_cache(entry, module, passes, report) if entry else None
         if compiled is None:
+            if target is not None and target.type == "cuda" and _may_need_cutedsl(module):
+                start_helper()
             tensor_level = _lower(module, passes, report, after_pass, sampler)
             report.fallbacks = _fallbacks(module, options.strict)
             with _timed(report, "emit"):
@@ -188,6 +191,11 @@ def compile_program(
         again = dataclasses.replace(program, module=program.module.clone())
         executable.recompile = lambda *sample: compile_program(again, options, sample=sample)
     return executable
+
+
+def _may_need_cutedsl(module: ModuleOp) -> bool:
+    backend, callees = target_of(module).backend, (op.callee for op in module.walk() if isinstance(op, CallOp))
+    return backend == "cutedsl" or (backend == "auto" and any("attention" in callee for callee in callees))
 
 
 def _with_freezing(

@@ -15,6 +15,7 @@ from ..whole_files import scratch_folder
 from .assembler import check_asms, without_packed_integers
 from .cache import cache_folder, write_entry
 from .cutedsl import ENTRY, toolchain
+from .cutedsl.helper import built_by_helper
 from .cutedsl.objects import compile_object
 from .fitting import check_fit, naming_other_target, with_stages_that_fit
 from .parallel import build_each
@@ -73,7 +74,8 @@ def build(kernel: Kernel, arch: int, unaligned: tuple[int, ...] = ()) -> Binary:
                 (path := scratch / path.name).write_bytes(kernel.source.encode())
             if kernel.backend == "cutedsl":
                 check_fit(kernel, arch, kernel.options.get("shared_bytes", 0))
-                binary = Binary(compile_object(kernel, path, arch, unaligned), ENTRY, toolchain=toolchain())
+                job = kernel, path, arch, unaligned
+                binary = Binary(built_by_helper(*job, scratch) or compile_object(*job), ENTRY, toolchain=toolchain())
             else:
                 binary = with_stages_that_fit(kernel, lambda staged: _compile(staged, path, arch, unaligned, scratch))
     except OSError as error:

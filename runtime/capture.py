@@ -9,13 +9,12 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from ctypes import c_size_t, c_void_p, pointer
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
 
 from .. import torch_api
-from .blas import start_blas
 from .driver import cuda_driver
 
 _NON_BLOCKING, _RELAXED = 1, 2  # a flag of streams, and the mode of capture that leaves other threads alone
@@ -88,7 +87,12 @@ class Lane:
 
     def _reserve_workspaces(self) -> None:
         """cuBLAS keeps memory for each stream, which anyone may tell it to drop. It must outlive every graph here."""
-        with self._captured(partial(start_blas, self._device), self._workspaces):
+
+        def multiply() -> None:
+            matrix = torch.empty(64, 64, dtype=torch.float16, device=self._device)
+            torch.addmm(matrix[0], matrix @ matrix, matrix)  # the plain library, then cuBLASLt
+
+        with self._captured(multiply, self._workspaces):
             pass
 
     @contextmanager

@@ -19,12 +19,10 @@ import torch
 from .. import torch_api
 from ..ir.errors import LayoutError, StepwellError
 from ..tensor_memory import find_overlap
-from .blas import needs_to_start_blas, start_blas
 from .build import Binary, build_all, check_architecture
 from .faults import FaultFlags
 from .launch import Launch, launcher_for
 from .levels import Level
-from .parallel import meanwhile
 from .replay import Replayer
 from .report import Kernel, Report
 from .weights import Weights
@@ -251,16 +249,14 @@ class Executable:
         return placement
 
     def _main_on(self, device: torch.device) -> Callable[..., list[Any]]:
-        if self.host.FAULTS and self._faults is None:
-            self._faults = FaultFlags(self.host.FAULTS)
-        load = partial(self._load_kernels, device)
-        kernels = meanwhile(partial(start_blas, device), load) if needs_to_start_blas(self.host, device) else load()
-        main = partial(self.host.main, device, kernels, self._faults and self._faults.flags)
+        main = partial(self.host.main, device, self._load_kernels(device), self._faults and self._faults.flags)
         can_replay = self.cuda_graphs and hasattr(self.host, "STEPS")
         return Replayer(self.host, main, device, self.report.remarks) if can_replay else main
 
     def _load_kernels(self, device: torch.device) -> dict[str, Launch]:
         arch = architecture_of(device)
+        if self.host.FAULTS and self._faults is None:
+            self._faults = FaultFlags(self.host.FAULTS)
 
         def load() -> dict[str, Launch]:
             pairs = zip(self.compiled.kernels.items(), self._binaries_for(arch))

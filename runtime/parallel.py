@@ -6,7 +6,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextvars import copy_context
 from functools import cache
 from importlib import import_module
 from typing import TypeVar
@@ -37,17 +36,6 @@ def prepare_to_build() -> None:
     """Lets Triton get ready while the program is traced and lowered. To import it would only compete with those."""
     if "triton" in sys.modules:
         _hashing()
-
-
-def meanwhile(chore: Callable[[], object], work: Callable[[], Built]) -> Built:
-    """Does `chore` in this thread while another does `work`."""
-    pool = ThreadPoolExecutor(1)
-    try:
-        future = pool.submit(copy_context().run, work)
-        chore()
-        return future.result()
-    finally:
-        pool.shutdown(wait=False)
 
 
 @without_full_collections()

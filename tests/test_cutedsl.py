@@ -262,6 +262,27 @@ if torch.cuda.is_available():
     assert done.returncode == 0, done.stderr
 
 
+def test_a_helper_process_builds_a_kernel_and_one_that_has_died_is_not_missed(tmp_path):
+    code = """
+import stepwell, sys, torch
+from stepwell.runtime import build
+from stepwell.runtime.cutedsl import helper
+helper.start_helper()
+(process,), here, built_here = helper._waiting, build.compile_object, []
+build.compile_object = lambda *job: built_here.append(job) or here(*job)
+for factor in (2, 3):
+    compiled = stepwell.compile(lambda x: x * factor, (torch.ones(64),), backend="cutedsl")
+    assert compiled.build(90)[0].cubin.startswith(b"\\x7fELF") and len(built_here) == factor - 2
+    if torch.cuda.is_available():
+        assert compiled(torch.ones(64, device="cuda")).sum() == 64 * factor
+    helper._waiting.append(process := helper.Popen([sys.executable, "-c", "exit(1)"], stdin=helper.PIPE))
+    process.wait()
+"""
+    env = os.environ | {"STEPWELL_CACHE_DIR": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
 @pytest.mark.gpu
 def test_launches_follow_the_current_stream_and_can_be_captured():
     x = torch.randn(300, 32768, device="cuda").bfloat16()

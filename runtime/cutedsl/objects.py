@@ -9,10 +9,10 @@ import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dis import Positions
 from functools import cache
-from importlib import util
+from importlib import import_module, util
 from pathlib import Path
 from types import FrameType, SimpleNamespace
 from typing import Any
@@ -132,6 +132,12 @@ def _stand_ins(kernel: Kernel, unaligned: tuple[int, ...]) -> list[Any]:
 def _for_any_processor(export: Callable[..., None]) -> dict[str, str]:
     """Newer releases would use every instruction that this CPU has, and caches and artifacts move between machines."""
     return {"host_cpu": "generic"} if "host_cpu" in inspect.signature(export).parameters else {}
+
+
+def import_loader() -> None:
+    """Ahead of `load_object`, which reports a failure."""
+    with _lock, suppress(Exception):
+        import_module("cutlass.cute.runtime")
 
 
 @cache
