@@ -165,6 +165,6 @@ class Costs:
             longest = min(1024 if self.width == 1 else LONGEST_BLOCK_COLUMN, self.count)
         else:
             steps = int(self._serial_steps) // self.target.processors
-            to_keep_up = int(2 * self._queued(self.profile.crowded) * _STREAMED_BYTES / max(self.read_bytes, 1))
+            to_keep_up = int(8 * self._queued(self.profile.crowded) * _STREAMED_BYTES / max(self.read_bytes, 1))
             longest = max(min(steps // 64, 128), min(to_keep_up, steps // 32, 512))
         return max(next_power_of_two(longest), 16)
