@@ -70,7 +70,7 @@ def build(kernel: Kernel, arch: int, unaligned: tuple[int, ...] = ()) -> Binary:
         with scratch_folder() as scratch, naming_other_target(kernel, arch):
             check_asms(kernel, arch)
             path = folder / "kernel.py"  # both back ends read a function's source from its file
-            if not write_entry(path, kernel.source.encode()):
+            if not _holds(path, kernel.source) and not write_entry(path, kernel.source.encode()):
                 (path := scratch / path.name).write_bytes(kernel.source.encode())
             if kernel.backend == "cutedsl":
                 check_fit(kernel, arch, kernel.options.get("shared_bytes", 0))
@@ -84,6 +84,14 @@ def build(kernel: Kernel, arch: int, unaligned: tuple[int, ...] = ()) -> Binary:
     if write_entry(folder / "kernel.cubin", binary.cubin):
         write_entry(folder / "kernel.json", json.dumps(record).encode())
     return binary
+
+
+def _holds(path: Path, source: str) -> bool:
+    """A cubin records when its source was written, so to write that again would change it."""
+    try:
+        return path.read_bytes() == source.encode()
+    except OSError:
+        return False
 
 
 @cache

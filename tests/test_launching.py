@@ -3,6 +3,7 @@
 import ctypes
 import dataclasses
 import threading
+import time
 import types
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_uint, c_void_p
 
@@ -47,6 +48,7 @@ from stepwell.runtime.build import Kernel, build_all
 assert len(build_all([Kernel(**{dataclasses.asdict(COPY)!r})], 90)[0].cubin) == {len(first.cubin)}
 assert "triton" not in sys.modules"""
     run_python(code, tmp_path)
+    time.sleep(1)  # a cubin has its source's time, in seconds
     for name in ("kernel.cubin", "kernel.json"):
         (file,) = (tmp_path / "cache").rglob(name)
         file.write_bytes(file.read_bytes()[:40])
