@@ -31,17 +31,20 @@ def measure(name, way, folder, shrink):
     torch.set_grad_enabled(False)
     if way == "artifact":
         start = clock(torch)
-        import stepwell
+        from stepwell import load
 
-        function = stepwell.load(f"{folder}/saved")
+        imported = clock(torch)
+        function = load(f"{folder}/saved")
         inputs = [value.to(device) for value in function.example_inputs[0]]
+        function.weights.on(device)
+        reading = clock(torch) - imported
     else:
         from workloads import WORKLOADS
 
         workload = WORKLOADS[name](device, shrink)
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats()
-        inputs, start = workload.inputs, clock(torch)
+        inputs, start, reading = workload.inputs, clock(torch), None
         if way == "Stepwell":
             import stepwell
 
@@ -54,13 +57,7 @@ def measure(name, way, folder, shrink):
     megabytes = torch.cuda.max_memory_allocated() / 2**20 if device.type == "cuda" else 0
     if way == "Stepwell":
         function.save(f"{folder}/saved")
-    loading = ""
-    if way == "artifact":  # loading imports meanwhile, so the weights are timed by reading them again
-        del function
-        torch.cuda.empty_cache()
-        start = clock(torch)
-        stepwell.load(f"{folder}/saved").weights.on(device)
-        loading = f", of which reading the weights takes {clock(torch) - start:.2f} s"
+    loading = f", of which loading and reading the weights {reading:.2f} s" if reading else ""
     return f"{seconds:6.2f} s{loading}; peak {megabytes:.0f} MiB"
 
 

@@ -16,9 +16,7 @@ import json
 import os
 import shutil
 import zlib
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
@@ -31,7 +29,6 @@ from ..ir.remarks import Remark
 from ..tensor_files import load_tensors, write_tensors
 from ..whole_files import recover, replacing
 from .build import Binary
-from .cutedsl.objects import import_loader
 from .executable import Compiled, Executable
 from .levels import Level
 from .report import Kernel, Report
@@ -148,21 +145,9 @@ def load(path: str | PathLike[str], *, cuda_graphs: bool = True) -> Executable:
     if not folder.exists():
         recover(folder)
     try:
-        contents = _read_manifest(folder)
-        with _importing_for(contents["kernels"]):
-            _check_files(folder, contents["files"])
-            return _open(folder, contents, load_tensors, cuda_graphs)
+        return _open(folder, _read_manifest(folder), load_tensors, cuda_graphs)
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise _damaged(folder, f"it is not as manifest.json describes it ({error!r:.200})") from error
-
-
-@contextmanager
-def _importing_for(records: list[dict[str, Any]]) -> Iterator[None]:
-    """CuteDSL's loader takes a second to import, and reading weights leaves the GIL free."""
-    with ThreadPoolExecutor(1) as pool:
-        if any(record["settings"]["backend"] == "cutedsl" for record in records) and torch.cuda.is_available():
-            pool.submit(import_loader)
-        yield
 
 
 def _damaged(folder: Path, reason: str) -> StepwellError:
@@ -205,7 +190,7 @@ def _open(
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
-    """The manifest's contents, once they have been found whole."""
+    """The manifest's contents, once it and every file that it lists have been found whole."""
     if not (folder / "manifest.json").is_file():
         reason = "this is not a Stepwell artifact: it has no manifest.json"
         if dumped := sorted(folder.glob("*.mlir")):
@@ -224,13 +209,10 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
         )
     if "contents" not in manifest or manifest.get("checksum") != _checksum(manifest["contents"]):
         raise _damaged(folder, "manifest.json has changed")
-    return manifest["contents"]
-
-
-def _check_files(folder: Path, checksums: dict[str, int]) -> None:
-    for name, checksum in checksums.items():
+    for name, checksum in manifest["contents"]["files"].items():
         try:
             if _file_checksum(folder / name) != checksum:
                 raise _damaged(folder, f"{name} has changed")
         except OSError:
             raise _damaged(folder, f"{name} is missing or cannot be read") from None
+    return manifest["contents"]

@@ -64,6 +64,7 @@ def is_stopped(action, number, at):
 
     try:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.alarm(60)  # a fork can inherit a lock that another thread holds
         sys.addaudithook(watch)
         action()
         status = 0

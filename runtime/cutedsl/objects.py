@@ -9,7 +9,7 @@ import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dis import Positions
 from functools import cache
 from importlib import import_module, util
@@ -135,8 +135,8 @@ def _for_any_processor(export: Callable[..., None]) -> dict[str, str]:
 
 
 def import_loader() -> None:
-    """Ahead of `load_object`, which reports a failure."""
-    with _lock, suppress(Exception):
+    """Ahead of `load_object`, while there is nothing else to do."""
+    with _lock:
         import_module("cutlass.cute.runtime")
 
 
