@@ -217,3 +217,15 @@ def test_quantised_products_assemble_for_other_gpus(arch):
     compiled = compile_program(read_program(function, inputs), Options(pipeline=FUSED, arch=arch))
     compiled.build(arch)
     assert ("e4m3x2" in compiled.report.kernels[0].source) == (arch >= 89)
+
+
+@pytest.mark.parametrize(
+    "packed", [torch.randint(256, (33, 64)), torch.randint(256, (64, 33)).t()], ids=["rows", "columns"]
+)
+def test_a_packed_operand_can_be_the_second_of_each_dot(packed):
+    def product(packed, x):
+        nibbles = torch.stack((packed & 15, packed >> 4), -1).flatten(-2)
+        return nibbles.to(BF16) @ (x.abs().exp2().log2().round() - 1).to(BF16).t()
+
+    inputs = packed.to(torch.uint8), torch.randint(-2, 3, (40, 128)).float()
+    assert re.search(r"= interleave\(.*, 0\)", check(product, *inputs, pipeline=FUSED).report.kernels[0].source)

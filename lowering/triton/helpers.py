@@ -69,8 +69,8 @@ def repeat(x, TIMES: tl.constexpr, AXIS: tl.constexpr):
     "interleave": """
 @triton.jit
 def interleave(even, odd, AXIS: tl.constexpr):
-    if AXIS == 0:
-        return tl.trans(tl.interleave(tl.trans(even), tl.trans(odd)))
+    if AXIS == 0:  # Triton fails where a transposed `interleave` goes to shared memory for a product
+        return tl.reshape(tl.permute(tl.join(even, odd), 0, 2, 1), [2 * even.shape[0], even.shape[1]])
     else:
         return tl.interleave(even, odd)
 """,
