@@ -11,7 +11,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
-from ..dialects import prim, scalar
+from ..dialects import host, prim, scalar
 from ..dialects.program import compiled_blocks, ranges_of
 from ..ir.builder import Builder, erase
 from ..ir.dtypes import DType
@@ -37,6 +37,8 @@ class ChannelsLast(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for block in compiled_blocks(op):
+            if any(isinstance(inner, host.LaunchOp) for inner in block.walk()):
+                continue  # a launch changes its buffers, and a copy would not follow
             convolutions = [call for call in block.ops if isinstance(call, prim.PrimCallOp) and _gains(call)]
             copies: dict[SSAValue, SSAValue] = {}
             for call in convolutions:

@@ -82,7 +82,7 @@ def _is_temporary(value: SSAValue) -> bool:
     """Whether this memory is made anew in each call, and nothing holds on to it."""
     op = value.owner
     is_fresh = isinstance(op, prim.PrimCallOp) and is_pure_library_call(op) and _gives_new_memory(op) and not op.once
-    return (is_fresh or isinstance(op, host.AllocOp)) and has_only_elements_read(value)
+    return (is_fresh or isinstance(op, host.AllocOp)) and has_only_elements_read(value) and _is_private(value)
 
 
 def _is_private(value: SSAValue) -> bool:

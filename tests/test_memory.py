@@ -69,6 +69,21 @@ def test_a_temporary_that_is_still_needed_is_not_overwritten(function):
     assert re.search(r"host\.alloc.*\[2, 8, 300\]", text)
 
 
+@pytest.mark.parametrize("dimensions", [1, 2])
+def test_ir_that_overwrites_temporaries_can_be_compiled_again(tmp_path, dimensions):
+    def branches(x, weight):
+        convolve = getattr(torch, f"conv{dimensions}d")
+        y = convolve(x, weight, padding=1)
+        return convolve(y, weight, padding=1), convolve(y.relu(), weight, padding=1)
+
+    shapes = (2, 8, *[16] * dimensions), (8, 8, *[3] * dimensions)
+    inputs = [torch.randint(-2, 3, shape).float() for shape in shapes]
+    first = stepwell.compile(branches, inputs, pipeline="decompose,simplify,write-in-place")
+    (tmp_path / "final.mlir").write_text(first.compiled.final.text)
+    again = stepwell.compile(tmp_path / "final.mlir", engine="kernel")
+    torch.testing.assert_close(again(*inputs), branches(*inputs), rtol=0, atol=0)
+
+
 def test_each_temporary_is_freed_after_its_last_use():
     def layers(x, weight):
         for _ in range(6):
