@@ -264,9 +264,10 @@ if torch.cuda.is_available():
 
 def test_a_helper_process_builds_a_kernel_and_one_that_has_died_is_not_missed(tmp_path):
     code = """
-import stepwell, sys, torch
+import signal, stepwell, sys, torch
 from stepwell.runtime import build
 from stepwell.runtime.cutedsl import helper
+signal.signal(signal.SIGPIPE, signal.SIG_DFL)
 helper.start_helper()
 (process,), here, built_here = helper._waiting, build.compile_object, []
 build.compile_object = lambda *job: built_here.append(job) or here(*job)

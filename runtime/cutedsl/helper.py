@@ -48,6 +48,8 @@ def built_by_helper(kernel: Kernel, path: Path, arch: int, unaligned: tuple[int,
     with suppress(IndexError, OSError):
         if kernel.template is None:
             with _waiting.pop() as helper:
+                if helper.poll() is not None:  # to write to it would raise SIGPIPE, which a script may not ignore
+                    return None
                 pickle.dump((toolchain(), result, kernel, path, arch, unaligned), helper.stdin)  # type: ignore[arg-type]
                 import_loader()
             return result.read_bytes() if helper.returncode == 0 else None
