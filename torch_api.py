@@ -155,7 +155,7 @@ def exporting_quickly() -> Iterator[None]:
             module.recompile()
         return usual(module, *rest)
 
-    with patch.object(grad_pass, usual.__name__, without_idle_switches), _use_lazy_graph_module(True):
+    with patch.object(grad_pass, "replace_set_grad_with_hop_pass", without_idle_switches), _use_lazy_graph_module(True):
         yield
 
 

@@ -102,3 +102,10 @@ def test_threads_share_a_program_on_a_gpu(has_own_streams):
     compiled = stepwell.compile(program, (torch.zeros(50_000, dtype=torch.int64, device="cuda"),))
     for inputs, results in together(work):
         assert_close(results, torch.stack(list(map(program, inputs))))
+
+
+def test_threads_may_trace_at_once():
+    x = torch.arange(5.0)
+    with ThreadPoolExecutor(4) as pool:
+        compiled = list(pool.map(lambda factor: stepwell.compile(lambda x: x * factor, (x,)), range(4)))
+    assert [function(x)[1].item() for function in compiled] == [0, 1, 2, 3]

@@ -1,6 +1,7 @@
 """Running the user's code under `torch.export`, and catching what its trace would lose."""
 
 import re
+import threading
 import warnings
 from functools import reduce
 from typing import Any
@@ -20,6 +21,7 @@ from .quiet import quietly
 
 aten = torch.ops.aten
 _RESHAPES_IN_PLACE = ("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_")
+_exporting = threading.RLock()  # export works through global state, and so do the patches around it
 _ASSIGNED = re.compile(r"The tensor attributes? (.*) (?:was|were) assigned during export")
 
 
@@ -58,6 +60,7 @@ def export_faithfully(module: torch.nn.Module, inputs: Inputs, dynamic_shapes: A
             rebound.add(prefixes[id(owner)] + name)
 
     with (
+        _exporting,
         quietly() as caught,
         torch_api.with_torch_function(),
         torch_api.without_naming_aliases(),
