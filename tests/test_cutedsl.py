@@ -2,6 +2,7 @@
 
 import math
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -260,6 +261,28 @@ if torch.cuda.is_available():
 """
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=os.environ, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("linker", ["working", "failing", "missing"])
+def test_a_built_kernel_loads_without_importing_cutedsl_where_there_is_a_linker(linker, tmp_path):
+    if linker == "working" and not shutil.which("ld"):
+        pytest.skip("needs ld")
+    if linker == "failing":
+        (tmp_path / "ld").symlink_to(shutil.which("false"))
+    lowered(lambda x: x * 3, torch.ones(64), backend="cutedsl").save(tmp_path / "artifact", arch=90)
+    code = """
+import pytest, stepwell, sys, torch
+from stepwell.runtime.cutedsl.loading import load_object
+loaded = stepwell.load("artifact")
+with pytest.raises(TypeError, match="blocks: int32"):
+    load_object(loaded.compiled.binaries[90][0].cubin)()
+if torch.cuda.is_available():
+    assert loaded(torch.ones(64, device="cuda")).sum() == 192
+print("cutlass" in sys.modules)
+"""
+    env = os.environ if linker == "working" else os.environ | {"PATH": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, f"{linker != 'working'}\n"), done.stderr
 
 
 def test_a_helper_process_builds_a_kernel_and_one_that_has_died_is_not_missed(tmp_path):

@@ -2,6 +2,7 @@
 
 import hashlib
 import platform
+import threading
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -10,6 +11,8 @@ from ...ir.errors import StepwellError
 
 OLDEST_ARCHITECTURE = 80
 ENTRY = "launch"  # the host function that a kernel's file defines
+
+lock = threading.Lock()  # CuteDSL traces through global state
 
 
 @cache

@@ -16,7 +16,8 @@ from subprocess import DEVNULL, PIPE, Popen
 
 from ..report import Kernel
 from . import toolchain
-from .objects import compile_object, import_loader
+from .loading import import_loader
+from .objects import compile_object
 
 _IDLE_SECONDS = 60
 _START = f"import sys; sys.modules['torch'] = None; from {__name__} import serve; serve()"  # CuteDSL would import it

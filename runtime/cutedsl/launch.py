@@ -9,7 +9,7 @@ from ...ir.errors import StepwellError
 from ..build import Binary, build
 from ..report import ALIGNMENT, MAX_BLOCKS, Kernel
 from . import toolchain
-from .objects import load_object
+from .loading import load_object
 
 
 class CuteLauncher:

@@ -1,18 +1,15 @@
-"""A CuteDSL file to an object file, which holds its cubin and the code that launches it, and that to a function."""
+"""A CuteDSL file to an object file, which holds its cubin and the code that launches it."""
 
 import hashlib
 import inspect
 import re
 import sys
-import tempfile
-import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dis import Positions
-from functools import cache
-from importlib import import_module, util
+from importlib import util
 from pathlib import Path
 from types import FrameType, SimpleNamespace
 from typing import Any
@@ -20,11 +17,10 @@ from typing import Any
 from ...ir.errors import StepwellError
 from ...whole_files import scratch_folder
 from ..report import ALIGNMENT, Kernel
-from . import ENTRY, OLDEST_ARCHITECTURE, toolchain
+from . import ENTRY, OLDEST_ARCHITECTURE, lock, toolchain
 
 _OLDEST_WITH_CLUSTERS = 90
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
-_lock = threading.Lock()  # CuteDSL traces through global state
 
 
 def compile_object(kernel: Kernel, path: Path, arch: int, unaligned: tuple[int, ...], flags: str = "") -> bytes:
@@ -37,7 +33,7 @@ def compile_object(kernel: Kernel, path: Path, arch: int, unaligned: tuple[int, 
     options = f"--enable-tvm-ffi --gpu-arch sm_{arch}{'a' * (arch >= 90)} {flags}"
     if registers := kernel.options.get("registers"):
         options += f" --ptxas-options '--maxrregcount={registers} --override-directive-values'"
-    with _lock, scratch_folder() as folder:
+    with lock, scratch_folder() as folder:
         from cutlass import cute
 
         try:
@@ -132,20 +128,3 @@ def _stand_ins(kernel: Kernel, unaligned: tuple[int, ...]) -> list[Any]:
 def _for_any_processor(export: Callable[..., None]) -> dict[str, str]:
     """Newer releases would use every instruction that this CPU has, and caches and artifacts move between machines."""
     return {"host_cpu": "generic"} if "host_cpu" in inspect.signature(export).parameters else {}
-
-
-def import_loader() -> None:
-    """Ahead of `load_object`, while there is nothing else to do."""
-    with _lock:
-        import_module("cutlass.cute.runtime")
-
-
-@cache
-def load_object(code: bytes) -> Callable[..., None]:
-    """The host function, through tvm-ffi. It is never unloaded, since a CUDA graph may outlive its program."""
-    with _lock, tempfile.NamedTemporaryFile(suffix=".o") as file:
-        from cutlass.cute import runtime
-
-        file.write(code)
-        file.flush()
-        return runtime.load_module(file.name, enable_tvm_ffi=True)[ENTRY]
