@@ -21,6 +21,7 @@ from stepwell.lowering.candidates import candidates_for
 from stepwell.lowering.pipeline import default_pipeline
 from stepwell.runtime import cutedsl
 from stepwell.runtime.build import build
+from stepwell.runtime.cutedsl.loading import load_object
 from stepwell.runtime.report import Kernel
 from torch.export import Dim
 from xdsl.passes import ModulePass
@@ -283,6 +284,30 @@ print("cutlass" in sys.modules)
     env = os.environ if linker == "working" else os.environ | {"PATH": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=env, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, f"{linker != 'working'}\n"), done.stderr
+
+
+def test_a_kernel_loads_through_any_temporary_folder_that_exists(tmp_path, monkeypatch):
+    (binary,) = lowered(lambda x: x * 3, torch.ones(64), backend="cutedsl").build(90)
+    folder = tmp_path / os.fsdecode(b"caf\xe9")
+    monkeypatch.setattr("tempfile.tempdir", str(folder))
+    with pytest.raises(StepwellError, match="set TMPDIR"):
+        load_object.__wrapped__(binary.cubin)
+    folder.mkdir()
+    with pytest.raises(TypeError, match="blocks: int32"):
+        load_object.__wrapped__(binary.cubin)()
+
+
+def test_the_runtime_in_an_artifact_keys_the_cache_on_its_own_device_library(tmp_path):
+    lowered(lambda x: x * 3, torch.ones(64), backend="cutedsl").save(tmp_path / "artifact")
+    code = """
+import sys
+sys.path.insert(0, "artifact/runtime.zip")
+from stepwell.runtime import cutedsl
+assert "runtime.zip" in cutedsl.__file__
+print(cutedsl.toolchain())
+"""
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout == f"{cutedsl.toolchain()}\n", done.stderr
 
 
 def test_a_helper_process_builds_a_kernel_and_one_that_has_died_is_not_missed(tmp_path):

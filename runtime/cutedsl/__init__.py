@@ -4,8 +4,7 @@ import hashlib
 import platform
 import threading
 from functools import cache
-from importlib import metadata
-from pathlib import Path
+from importlib import metadata, resources
 
 from ...ir.errors import StepwellError
 
@@ -38,5 +37,6 @@ def toolchain() -> str:
 
 @cache
 def _library_digest() -> str:
-    files = sorted((Path(__file__).parent / "device").glob("*.py"))
+    folder = resources.files(__name__) / "device"  # which an artifact holds in a zip file
+    files = sorted((file for file in folder.iterdir() if file.name.endswith(".py")), key=lambda file: file.name)
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]

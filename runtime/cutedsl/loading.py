@@ -13,6 +13,7 @@ from functools import cache
 from importlib import import_module, util
 from pathlib import Path
 
+from ...ir.errors import StepwellError
 from ...whole_files import scratch_folder
 from . import ENTRY, lock
 
@@ -30,14 +31,21 @@ def import_loader() -> None:
 
 @cache
 def load_object(code: bytes) -> Callable[..., None]:
-    with lock, scratch_folder() as folder:
-        (path := folder / "kernel.o").write_bytes(code)
-        if tools := _linker_and_runtime():
-            with suppress(OSError, RuntimeError, subprocess.CalledProcessError):  # such as a folder mounted noexec
-                return _linked(path, *tools)
-        from cutlass.cute import runtime
+    try:
+        with lock, scratch_folder() as folder:
+            (path := folder / "kernel.o").write_bytes(code)
+            return _load(path)
+    except OSError as error:
+        raise StepwellError(f"cannot load a kernel through the temporary folder: {error}; set TMPDIR") from error
 
-        return runtime.load_module(str(path), enable_tvm_ffi=True)[ENTRY]
+
+def _load(path: Path) -> Callable[..., None]:
+    if tools := _linker_and_runtime():
+        with suppress(Exception):  # such as a folder mounted noexec, or a path that is not UTF-8
+            return _linked(path, *tools)
+    from cutlass.cute import runtime
+
+    return runtime.load_module(str(path), enable_tvm_ffi=True)[ENTRY]
 
 
 @cache
