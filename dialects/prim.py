@@ -422,6 +422,7 @@ class KernelOp(FusedOp):
     - `loop`: a block walks along its rows, and may `prefetch` that many tiles ahead.
     - `serial`: each thread scans rows of its own, one element after another. The rows are cut into groups of `width`.
     - `split`: a scan with a block for each tile, which looks back at the totals of earlier tiles, `window` at a time.
+      With `prefetch`, a block asks for one tile while it waits to learn which is its own.
     - `product`: a block makes a `tile` of a product's result, and takes `depth` steps of its sum at a time. If
       `transposed`, the right operand is the first of each `dot`. An operand that packs elements along the sum is
       computed as one tile for each place in a pack; these are `interleaved`, or else the other operand is dealt out.

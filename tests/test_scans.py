@@ -137,6 +137,21 @@ def test_many_long_rows_are_walked_by_a_loop():
     assert [kernel.strategy for kernel in compiled.report.kernels] == ["loop"]
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize("length, is_prefetched", [(9001, True), (9008, False)])
+def test_unaligned_rows_of_a_split_scan_are_prefetched(dtype, length, is_prefetched):
+    compiled = check(lambda x: x.flip(2).cumsum(2).flip(2), torch.randint(-9, 9, (2, 2, length), dtype=dtype))
+    (kernel,) = compiled.report.kernels
+    assert (kernel.strategy, "prefetch(" in kernel.source) == ("split", is_prefetched)
+
+
+def test_prefetched_rows_of_dynamic_sizes():
+    x, fewer, longer = (torch.randint(9, shape, dtype=torch.int32) for shape in ((3, 9001), (2, 8000), (5, 9004)))
+    sizes = [{0: Dim("rows", max=8), 1: Dim("length", max=10**6)}]
+    compiled = check(lambda x: x.cumsum(1), x, also=[(fewer,), (longer,)], dynamic_shapes=sizes)
+    assert any("prefetch(" in kernel.source for kernel in compiled.report.kernels if kernel.strategy == "split")
+
+
 def test_more_rows_than_a_second_grid_axis_holds():
     check(lambda x: x.cumsum(1), torch.randint(9, (70_000, 3), dtype=torch.int8), kernels=1)
 

@@ -118,4 +118,13 @@ class _Sweep:
         extras = {"window": clamp(512 // rows, 16, 128), "registers": self._split_registers()}
         if self.is_inner and self.carried_bytes > 4:
             extras["run"] = 8  # wide values cost most where they pass between threads, which longer runs make rarer
+        if self._reads_unaligned_rows():
+            extras["prefetch"] = 1  # aligned rows are near the memory's limit already, and lose by it
         return Choice("split", (rows, elements // rows), 4, reason, extras)
+
+    def _reads_unaligned_rows(self) -> bool:
+        work = self.work
+        loads = [access for access in work.main if not access.is_store]
+        if not self.is_inner or work.rows == 1 or len(loads) != 1:
+            return False
+        return work.length * loads[0].type.dtype.itemsize % heuristics.VECTOR_BYTES != 0

@@ -40,12 +40,14 @@ class Split(Sweep):
     def prefetch(self, buffer: SSAValue, offset: Size) -> None:
         """While it waits for its ticket, a block asks for the tile with its own number, which some block will get."""
         start = self._row_start(offset, self._along, self.row)
-        if self.op.prefetch and self.op.rows == 1 and start is not None:
+        if self.op.prefetch and self.tile_rows == 1 and start is not None:
             writer, dtype = self.writer, self.indices.dtype_for(self.covered)
-            first = writer.apply("mul", writer.cast(self._program_id(), dtype), self.tile_length)
+            tile, row_block = self._split_id(self._program_id(), self.row_blocks)
+            row = 0 if self.op.rows == 1 else self.indices.bind("own_row", row_block, self.op.rows)
+            first = writer.apply("mul", writer.cast(tile, dtype), self.tile_length)
             if self.reverse:
                 first = writer.apply("sub", self.indices.value(self.op.length - self.tile_length), first)
-            self._prefetch_tile(buffer, substitute(start, {self.row: 0}), first, self.indices.dtype_for(offset))
+            self._prefetch_tile(buffer, substitute(start, {self.row: row}), first, self.indices.dtype_for(offset))
 
     def finish(self) -> Block:
         body = self.writer.stages[0]

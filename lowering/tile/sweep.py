@@ -17,6 +17,8 @@ from .lookback import Partial, join
 from .strategy import Strategy
 from .writer import Values, Writer, named
 
+_CACHE_LINE = 128  # bytes
+
 
 class Sweep(Strategy):
     """The strategies for kernels that reduce or scan. With one row to a block, tiles have one axis."""
@@ -80,9 +82,11 @@ class Sweep(Strategy):
         return None
 
     def _prefetch_tile(self, buffer: SSAValue, row_start: Size, first: SSAValue, dtype: DType) -> None:
-        """Asks for the tile that begins `first` elements into a row, each thread for a part of it."""
-        writer, value, threads = self.writer, self.indices.value, min(32 * self.op.warps, self.tile_length)
-        spread = writer.apply("mul", writer.lanes([threads], "threads"), self.tile_length // threads)
+        """Asks for the tile that begins `first` elements into a row, in parts of at most a cache line."""
+        writer, value = self.writer, self.indices.value
+        lines = self.tile_length * kernel.element_type(buffer).itemsize // _CACHE_LINE
+        parts = min(max(32 * self.op.warps, lines), self.tile_length)
+        spread = writer.apply("mul", writer.lanes([parts], "parts"), self.tile_length // parts)
         ahead = writer.apply("add", first, spread)
         ahead = writer.apply("max", ahead, 0) if self.reverse else writer.apply("min", ahead, value(self.op.length - 1))
         offset = writer.apply("add", writer.cast(value(row_start), dtype), named(ahead, "ahead"))
