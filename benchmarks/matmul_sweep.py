@@ -54,8 +54,10 @@ def prepare(arguments, job):
         expected = calls["eager"]().float()
         wrong = [name for name, call in calls.items() if not (call() - expected).norm() < expected.norm() / 100]
         kernels = [kernel.strategy for kernel in runners["Stepwell"].report.kernels]
-        rounds = 3 if rows >= FEWEST_THROTTLED_ROWS else 1
-        times = side_by_side.in_turns(calls, partial(side_by_side.rested_ms, device=device), rounds)
+        if rows >= FEWEST_THROTTLED_ROWS and device.type == "cuda":
+            times = side_by_side.interleaved_ms(calls, device)
+        else:
+            times = {name: side_by_side.rested_ms(call, device) for name, call in calls.items()}
         point = {"weights": weights, "rows": rows, "dtype": dtype, "kernels": kernels, "wrong": wrong, "ms": times}
         return point, describe_machine(device)
 

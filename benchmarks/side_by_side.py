@@ -1,5 +1,6 @@
 """Runs benchmarks in rounds of worker processes, which compile side by side and then take turns to time alone."""
 
+import random
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -56,6 +57,25 @@ def in_turns(calls, timer, rounds):
     """The median time of each call over several rounds, so that a drift in the GPU's clock rate meets all alike."""
     times = [{name: timer(call) for name, call in calls.items()} for _ in range(rounds)]
     return {name: statistics.median(each[name] for each in times) for name in calls}
+
+
+def interleaved_ms(calls, device, rounds=40):
+    """For calls that hold a GPU at its power limit: single calls in shuffled order meet the same clock rates."""
+    import torch
+
+    cache_filler, shuffler = torch.empty(2**28, dtype=torch.uint8, device=device), random.Random(0)
+    spans = {name: [] for name in calls}
+    with torch.cuda.device(device):
+        for _ in range(rounds):
+            for name in shuffler.sample(list(calls), len(calls)):
+                start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+                cache_filler.zero_()
+                start.record()
+                calls[name]()
+                end.record()
+                spans[name].append((start, end))
+        torch.cuda.synchronize()
+    return {name: statistics.median(start.elapsed_time(end) for start, end in spans[name]) for name in calls}
 
 
 def compiled_peer(function, options, *inputs, **keywords):
