@@ -69,7 +69,8 @@ def draw_products(points, device):
         }
         for name, style in STYLES.items():
             if curve := {rows: ms[name] for rows, ms in times.items() if name in ms}:
-                axes.loglog(curve.keys(), curve.values(), label=name, **style)
+                label = name.lstrip("_")  # or the legend would leave it out
+                axes.loglog(curve.keys(), curve.values(), label=label, **style)
         axes.set_xscale("log", base=2)
         axes.set(title=f"{weights} weights", xlabel="rows", ylabel="ms")
         axes.label_outer()
