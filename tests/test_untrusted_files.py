@@ -6,6 +6,7 @@ Each planted payload would make a marker file in the test's own folder.
 import collections
 import io
 import json
+import math
 import os
 import re
 import zipfile
@@ -110,6 +111,25 @@ def test_an_export_with_powers_of_sizes_loads():
     sizes = ({0: torch.export.Dim.AUTO, 1: torch.export.Dim.AUTO},)
     compiled, x = stepwell.compile(written(members_of(Scaled(), (torch.ones(3, 4),), {}, sizes))), torch.randn(5, 7)
     torch.testing.assert_close(compiled(x), Scaled()(x))
+
+
+@pytest.mark.parametrize("number", [-math.inf, math.inf, math.nan, -1e-30])
+def test_an_export_with_any_float_loads(number):
+    class Masked(torch.nn.Module):
+        def forward(self, x, given):
+            padded = torch.nn.functional.pad(x.masked_fill(x > 0, number), (1, 1), value=number)
+            return padded, torch.full((2,), complex(1, number)), given
+
+    x = torch.randn(5)
+    compiled = stepwell.compile(written(members_of(Masked(), (x, -math.inf), {}, None)))
+    torch.testing.assert_close(compiled(x, -math.inf), Masked()(x, -math.inf), equal_nan=True)
+
+
+@pytest.mark.parametrize("flags", [[], ["--trust"]])
+def test_a_weight_without_data_is_refused(model, capsys, flags):
+    """PyTorch would load it as zeros."""
+    assert main(["run", written(model[0] | {"data/weights/weight_0": b""}), *flags]) == 1
+    assert "[odd].weight' was saved without data" in capsys.readouterr().err
 
 
 def test_an_export_with_a_vmap_loads(batched):
@@ -248,7 +268,12 @@ def test_a_file_from_another_torch_names_both_versions(model, novelty):
 
 
 @pytest.mark.parametrize(
-    "callee", ["aten.from_file.default", "aten.save", "aten.manual_seed", "aten.set_grad_enabled", "prim.Print"]
+    "callee",
+    [
+        *("aten.from_file.default", "aten.save", "aten.manual_seed", "aten.set_grad_enabled", "prim.Print"),
+        *("aten._cufft_clear_plan_cache.default", "streams.fork.default", "debugprims.load_tensor.default"),
+        "_test.leaky_relu.default",
+    ],
 )
 def test_ops_with_outside_effects_are_refused(callee):
     with pytest.raises(StepwellError, match="refusing"):
@@ -321,6 +346,37 @@ def test_a_file_without_an_end_is_refused_at_once(name, message):
         stepwell.import_program(name)
 
 
+def nested(depth):
+    spec = {"type": None, "context": None, "children_spec": []}
+    for _ in range(depth):
+        spec = {"type": "builtins.list", "context": "null", "children_spec": [spec]}
+    return json.dumps([1, spec])
+
+
+def test_a_json_file_over_the_limit_is_refused(model, monkeypatch):
+    monkeypatch.setattr(limits, "GRAPH_BYTES", len(model[0][MODEL]) - 1)
+    with pytest.raises(StepwellError, match=r"the bytes of .*model\.json"):
+        stepwell.import_program(written(model[0]))
+
+
+@pytest.mark.parametrize("limit", ["nesting", "characters", "operands", "exponent"])
+def test_trust_lifts_the_limits_that_screening_sets(limit):
+    class Single(torch.nn.Module):
+        def forward(self, x):
+            return x + 1
+
+    members = members_of(Single(), (torch.ones(3),), {}, ({0: torch.export.Dim.AUTO},))
+    size = json.loads(re.search(r'"expr_str": ("[^"]*")', members[MODEL].decode())[1])
+    edit = {
+        "nesting": ("out_spec", nested(limits.NESTING + 1)),
+        "characters": ("expr_str", f"Add({size},{' ' * 2**16}0)"),
+        "operands": ("expr_str", f"Max({', '.join([size] * (limits.OPERANDS + 1))})"),
+        "exponent": ("expr_str", f"Mul({size}, Pow(1, {limits.EXPONENT + 1}))"),
+    }
+    path = written(with_first(members, *edit[limit]))
+    assert (main(["opt", path]), main(["opt", path, "--trust"])) == (1, 0)
+
+
 def test_an_archive_over_a_limit_is_refused_at_once(model):
     def check(message, members, compression=zipfile.ZIP_STORED):
         path = written(members, compression)
@@ -336,6 +392,8 @@ def test_an_archive_over_a_limit_is_refused_at_once(model):
     check("without data", with_first(members, "sizes", [{"as_int": 2**40}], WEIGHTS) | {"data/weights/weight_0": b""})
     ranges = {"u99999999999": {"min_val": 0, "max_val": 1}}
     check("number of a symbol", members | {MODEL: json.dumps(program | {"range_constraints": ranges})})
+    check("nesting of inputs or outputs", with_first(members, "out_spec", nested(limits.NESTING + 1)))
+    check("characters of a size", with_first(members, "expr_str", "1 + " * 2**14 + "1"))
     check("no small number", with_first(members, "expr_str", "9**9**9**9"))
     check("exponent of a size", with_first(members, "expr_str", "Pow(Pow(Integer(9), Integer(99)), Integer(99))"))
     check("cannot load", with_first(members, "expr_str", "FloatPow(9.0, FloatPow(9.0, FloatPow(9.0, 9.0)))"))

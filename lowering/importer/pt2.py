@@ -30,7 +30,11 @@ _SYMBOL_NUMBERS = 10**7  # the loader counts up to the highest, one by one
 def import_pt2(path: Path, trust: bool = False) -> Program:
     inspector = _Inspector(trust)
     try:
-        return _without_unfit_samples(import_trace(trace_of_export(_load(path, inspector))))
+        trace = trace_of_export(_load(path, inspector))
+        for node, (name, _) in trace.weights.items():
+            if node.users and name in inspector.without_data:
+                raise StepwellError(f"the weight {name!r:.80} was saved without data, as a fake tensor is", str(path))
+        return _without_unfit_samples(import_trace(trace))
     except StepwellError as error:
         error.args = (f"{error}{_versions(inspector)}",)
         raise
@@ -69,6 +73,7 @@ class _Inspector:
         self.trust = trust
         self.torch_version: object = None
         self.empty_members: set[str] = set()
+        self.without_data: set[str] = set()  # the names of weights
         self._ops = self._zeros = 0
 
     def inspect(self, name: str, read: Callable[[], bytes]) -> None:
@@ -84,7 +89,7 @@ class _Inspector:
             config = _parse(read())
             if not self.trust:
                 screen_payloads(config)
-                self._count_zeros(config, name.rpartition("/")[0])
+            self._find_weights_without_data(config, name.rpartition("/")[0])
 
     def _inspect_program(self, text: bytes) -> None:
         self._ops += text.count(b'"target"')
@@ -97,13 +102,16 @@ class _Inspector:
         if not self.trust:
             screen_program(program)
 
-    def _count_zeros(self, config: Any, folder: str) -> None:
+    def _find_weights_without_data(self, config: Any, folder: str) -> None:
         """For a weight that was saved without data, the loader makes zeros of any size that the file names."""
-        for payload in config["config"].values():
+        for name, payload in config["config"].items():
             meta = payload["tensor_meta"]
-            if f"{folder}/{payload['path_name']}".lower() in self.empty_members and meta["device"]["type"] != "meta":
-                self._zeros += math.prod(abs(size["as_int"]) for size in meta["sizes"])
-        limits.within(limits.ZEROS, self._zeros, "the elements of weights without data, which only --trust allows")
+            if f"{folder}/{payload['path_name']}".lower() not in self.empty_members or meta["device"]["type"] == "meta":
+                continue
+            if elements := math.prod(abs(size["as_int"]) for size in meta["sizes"]):
+                self.without_data.add(name)
+                self._zeros += elements
+        limits.within(limits.ZEROS, self._zeros, "the elements of weights without data")
 
 
 def _parse(text: bytes) -> Any:

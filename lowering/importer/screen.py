@@ -22,6 +22,7 @@ from ...ir.errors import StepwellError
 from .size_grammar import is_arithmetic
 
 _NAME = re.compile(r"[\w.]*")
+_NAME_OR_NUMBER = re.compile(rf"{_NAME.pattern}|-Infinity")  # floats that JSON lacks are saved as strings
 _VARIABLE = re.compile(r"\w*")
 _QUOTABLE = re.compile(r"""[^'"\\\x00-\x1f\x7f]*""")  # it cannot end the string literal that it is written into
 _ATTRIBUTE_PATH = re.compile(rf"(?!(.*\.)?__\w+__(\.|$)){_QUOTABLE.pattern}")  # nor lead into Python's own attributes
@@ -72,7 +73,7 @@ def _screen(value: Any, key: str, is_metadata: bool = False) -> None:
         for item in value:
             _screen(item, key)
     elif isinstance(value, str) and key not in _FREE_KEYS and not is_metadata:
-        _expect(_PATTERNS.get(key, _NAME), value)
+        _expect(_PATTERNS.get(key, _NAME_OR_NUMBER), value)
 
 
 def _expect(pattern: re.Pattern[str], name: str) -> None:

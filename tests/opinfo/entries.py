@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+import tempfile
 import time
 import traceback
 import warnings
@@ -68,6 +69,7 @@ class Settings:
     dynamic: bool = False  # with symbolic sizes
     special: bool = False  # with infinities and NaNs among the inputs
     gradients: bool = False  # through torch.compile, forward and backward
+    saved: bool = False  # through a .pt2 file
 
     @property
     def device(self):
@@ -206,7 +208,8 @@ def _check(samples, settings, outcome):
 
     examples = tuple(inputs())
     sizes = tuple([torch.export.Dim.AUTO] * tensor.ndim for tensor in examples)
-    program = read_program(function, examples, (sizes,) if settings.dynamic and examples else None)
+    read = _read_through_file if settings.saved else read_program
+    program = read(function, examples, (sizes,) if settings.dynamic and examples else None)
     options = Options(engine=settings.engine)
     compiled = compile_program(program, options, device=settings.device, after_pass=find_library_calls)
     ours, theirs = inputs(), inputs()
@@ -228,6 +231,18 @@ def _check(samples, settings, outcome):
             _compare(sample, f"output {position}", values, outcome, is_unset)
         for position, values in enumerate(itertools.islice(changed_inputs, len(sample.tensors))):
             _compare(sample, f"input {position} afterwards", values, outcome)
+
+
+def _read_through_file(function, examples, dynamic_shapes):
+    module = torch.nn.Module()
+    module.forward = function
+    with tempfile.NamedTemporaryFile(suffix=".pt2") as file:
+        try:
+            torch.export.save(torch.export.export(module, examples, dynamic_shapes=dynamic_shapes), file.name)
+            torch.export.load(file.name)
+        except Exception as error:
+            raise StepwellError(f"torch.export failed: {error}") from error
+        return read_program(file.name)
 
 
 def _check_gradients(sample, settings, outcome):

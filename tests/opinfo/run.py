@@ -80,6 +80,7 @@ def main(arguments=None):
     parser.add_argument("--dynamic", action="store_true", help="leave every size symbolic that export can")
     parser.add_argument("--special", action="store_true", help="put infinities and NaNs among the inputs")
     parser.add_argument("--gradients", action="store_true", help="compare gradients, through torch.compile")
+    parser.add_argument("--saved", action="store_true", help="save each export as a .pt2, and compile that file")
     parser.add_argument("--json", default=os.devnull, metavar="FILE", help="gets one line for each entry")
     parser.add_argument("--time-limit", type=float, default=float("inf"), metavar="SECONDS", help="start-up included")
     parser.add_argument("-v", "--verbose", action="store_true", help="print each entry as it ends")
@@ -87,7 +88,7 @@ def main(arguments=None):
     if args.engine == "gpu" and not torch.cuda.is_available():
         parser.error("--engine gpu needs a CUDA device")
     dtypes = tuple(args.dtypes.split(","))
-    modes = args.assemble, args.dynamic, args.special, args.gradients
+    modes = args.assemble, args.dynamic, args.special, args.gradients, args.saved
     settings = Settings(args.engine, args.samples, args.seed, dtypes, *modes)
     if not torch.cuda.is_available():
         all_entries()  # forked workers inherit them

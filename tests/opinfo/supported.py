@@ -26,6 +26,7 @@ outside [0, 1] makes `binary_cross_entropy` NaN, where eager raises an error.
 | `python tests/opinfo/run.py` | compares all of PyTorch's OpInfo entries with eager, on the GPU if there is one |
 | `python tests/opinfo/run.py '*norm*' -v --samples 20` | the same for some entries, on more samples |
 | `python tests/opinfo/run.py --dynamic` | the same with symbolic sizes; `--special` adds infinities and NaNs instead |
+| `python tests/opinfo/run.py --saved` | the same through `.pt2` files |
 | `python tests/opinfo/supported.py` | writes this page from the rules in `lowering/decompose/rules/` |
 """
 

@@ -46,6 +46,12 @@ def test_gradients_agree_with_eager(name):
     assert outcome.verdict not in ("wrong", "crash"), outcome.reason
 
 
+@pytest.mark.parametrize("name", SHARE[1::8])
+def test_entry_agrees_when_read_from_a_file(name):
+    outcome = run_entry(name, replace(SETTINGS, samples=1, assemble=False, saved=True))
+    assert outcome.verdict not in ("wrong", "crash"), outcome.reason
+
+
 def test_a_wrong_gradient_is_caught(monkeypatch):
     monkeypatch.setitem(RULES, "cos", RULES["sin"])
     assert run_entry("sin", replace(SETTINGS, dtypes=("float32",), gradients=True)).verdict == "wrong"
