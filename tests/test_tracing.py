@@ -1,5 +1,7 @@
 """What a trace would lose: Python state, and calls that leave no node."""
 
+import warnings
+
 import pytest
 import stepwell
 import torch
@@ -135,3 +137,17 @@ def test_attention_that_repeats_an_operand_is_traced_after_one_that_captures_a_t
     q, k, v = (torch.randn(1, 1, 16, 16) for _ in range(3))
     stepwell.import_program(biased, (q, k, v, torch.ones(16)))
     assert "flex_attention" in str(stepwell.import_program(shared, (q, k)))
+
+
+def test_an_export_that_merged_two_inputs_gives_a_warning(tmp_path):
+    class Difference(torch.nn.Module):
+        def forward(self, a, b):
+            return a - 2 * b
+
+    x = torch.ones(2)
+    torch.export.save(exported := torch.export.export(Difference(), (x, x)), tmp_path / "merged.pt2")
+    for program in (exported, tmp_path / "merged.pt2"):
+        with pytest.warns(UserWarning, match="were one tensor when this program was exported"):
+            stepwell.import_program(program)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert stepwell.compile(Difference(), (x, x))(x, x * 0).tolist() == [1, 1]

@@ -1,6 +1,7 @@
 """One description of a traced program, whether it came as an `ExportedProgram` or as a bare FX graph."""
 
 import re
+import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -73,6 +74,8 @@ def trace_of_export(original: ExportedProgram) -> Trace:
             elif node.users:
                 raise StepwellError(f"the program uses '{spec.target}', which is not a tensor that it holds")
 
+    _warn_of_merged_inputs(trace)
+
     inputs = {node.name: node for node in trace.inputs}
     weights = {name: node for node, (name, _) in trace.weights.items()}
     results: Any = graph_module.graph.output_node().args[0]
@@ -85,6 +88,19 @@ def trace_of_export(original: ExportedProgram) -> Trace:
         elif spec.kind is not OutputKind.TOKEN:
             raise StepwellError("the program computes gradients, and only inference can be compiled")
     return trace
+
+
+def _warn_of_merged_inputs(trace: Trace) -> None:
+    """Where one tensor is the example of several inputs, export reads one of them in place of all."""
+    nodes_by_example: dict[int, list[Node]] = {}
+    for node, example in zip(trace.inputs, torch_api.tree_leaves(trace.example_inputs)):
+        if isinstance(example, torch.Tensor):
+            nodes_by_example.setdefault(id(example), []).append(node)
+    for nodes in nodes_by_example.values():
+        read, unread = ([node.name for node in nodes if bool(node.users) == is_read] for is_read in (True, False))
+        if read and unread:
+            cause = f"'{unread[0]}' and '{read[0]}' were one tensor when this program was exported"
+            warnings.warn(f"{cause}, and it reads only '{read[0]}'; export it with distinct examples", stacklevel=2)
 
 
 def trace_of_graph(graph_module: GraphModule) -> Trace:
