@@ -29,13 +29,12 @@ def to_device(program: Program, device: torch.device | str) -> Program:
     device = usable_device(device)
     types = dict(zip(signature_of(program.module).weights, main_of(program.module).body.block.arg_types))
     weights = {name: tensor for name, tensor in program.weights.items() if not getattr(types.get(name), "device", None)}
-    moved = move_tensors({id(tensor): tensor for tensor in _roaming_examples(program)}, device)
+    moved = move_tensors({id(tensor): tensor for tensor in (*weights.values(), *_roaming_examples(program))}, device)
     examples = torch_api.tree_map_only(
         torch.Tensor, lambda tensor: moved.get(id(tensor), tensor), program.example_inputs
     )
-    return dataclasses.replace(
-        program, weights=program.weights | move_tensors(weights, device), example_inputs=examples
-    )
+    weights = {name: moved[id(tensor)] for name, tensor in weights.items()}
+    return dataclasses.replace(program, weights=program.weights | weights, example_inputs=examples)
 
 
 def _roaming_examples(program: Program) -> list[torch.Tensor]:

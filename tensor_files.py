@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from .ir.errors import StepwellError
-from .tensor_memory import copy_with_strides, identity_of
+from .tensor_memory import copy_into_one_stretch, copy_with_strides, identity_of, shared_stretches
 from .whole_files import replacing
 
 _METADATA_KEY = "stepwell"
@@ -54,6 +54,9 @@ def write_tensors(tensors: Mapping[str, torch.Tensor], path: Path) -> None:
         if tensor.dtype not in _NATIVE_DTYPES:
             note |= {"dtype": str(tensor.dtype).removeprefix("torch."), "shape": tensor.shape}
             stored[name] = stored[name].view(-1).view(torch.uint8)
+    for number, starts in enumerate(shared_stretches({name: tensors[name] for name in stored})):
+        for name, start in starts.items():
+            notes[name] |= {"stretch": number, "start": start}
     path.touch()
     mode = path.stat().st_mode  # the library would let nobody else read it
     try:
@@ -82,10 +85,16 @@ def restore_tensors(
     metadata: Mapping[str, str], names: Iterable[str], read: Callable[[str], torch.Tensor]
 ) -> dict[str, torch.Tensor]:
     notes, tensors = json.loads(metadata.get(_METADATA_KEY, "{}")), {}
-    for name in dict.fromkeys([*notes, *names]):
-        note = notes.get(name, {})
-        tensors[name] = tensors[note["same_as"]] if "same_as" in note else _restore(read(name), note)
-    return tensors
+    notes |= {name: {} for name in names if name not in notes}
+    stretches: dict[int, dict[str, int]] = {}
+    for name, note in notes.items():
+        if "same_as" not in note:
+            tensors[name] = _restore(read(name), note)
+        if "stretch" in note:
+            stretches.setdefault(note["stretch"], {})[name] = note["start"]
+    for starts in stretches.values():
+        tensors |= copy_into_one_stretch(tensors, starts, torch.device("cpu"))
+    return {name: tensors[note.get("same_as", name)] for name, note in notes.items()}
 
 
 def _restore(tensor: torch.Tensor, note: dict[str, Any]) -> torch.Tensor:

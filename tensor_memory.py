@@ -1,11 +1,14 @@
-"""How tensors lie in memory: comparing layouts, finding overlaps, and copying without losing strides or ties."""
+"""How tensors lie in memory: comparing layouts, finding overlaps, and copying without losing strides or sharing."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import TypeVar
 
 import torch
 
 Key = TypeVar("Key")
+
+_WIDEST_ELEMENT = 16  # bytes
 
 
 def has_strides(tensor: torch.Tensor, strides: Sequence[int]) -> bool:
@@ -66,9 +69,47 @@ def identity_of(tensor: torch.Tensor) -> Hashable:
     return tensor.device, tensor.data_ptr(), layout
 
 
+def shared_stretches(tensors: Mapping[Key, torch.Tensor]) -> Iterator[dict[Key, int]]:
+    """For each stretch of memory in which several of the tensors meet, the byte at which each starts.
+
+    Ties alone make no such stretch, and a lazily negated or conjugated view is in none.
+    """
+    by_device: dict[torch.device, list[tuple[int, int, Key]]] = {}
+    for key, tensor in tensors.items():
+        if tensor.layout is torch.strided and tensor.numel() and not (tensor.is_conj() or tensor.is_neg()):
+            by_device.setdefault(tensor.device, []).append((*byte_range(tensor), key))
+    stretches: list[dict[Key, int]] = []
+    for ranges in by_device.values():
+        first = reach = 0
+        for start, end, key in sorted(ranges, key=itemgetter(0)):
+            if start >= reach:
+                stretches.append({})
+                first = start - start % _WIDEST_ELEMENT
+            stretches[-1][key], reach = start - first, max(reach, end)
+    return (starts for starts in stretches if len({identity_of(tensors[key]) for key in starts}) > 1)
+
+
+def copy_into_one_stretch(
+    tensors: Mapping[Key, torch.Tensor], starts: Mapping[Key, int], device: torch.device
+) -> dict[Key, torch.Tensor]:
+    """Copies of the tensors that `starts` names, which meet in memory as it says."""
+    ranges = {key: byte_range(tensors[key]) for key in starts}
+    length = max(starts[key] + end - start for key, (start, end) in ranges.items())
+    memory = torch.empty(length + -length % _WIDEST_ELEMENT, dtype=torch.uint8, device=device)
+
+    def copy(tensor: torch.Tensor, start: int) -> torch.Tensor:
+        place = memory.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), start // tensor.itemsize)
+        return fill(place, tensor.detach())
+
+    return {key: copy(tensors[key], start) for key, start in starts.items()}
+
+
 def move_tensors(tensors: Mapping[Key, torch.Tensor], device: torch.device) -> dict[Key, torch.Tensor]:
-    """The tensors on `device`, with their strides and ties. Those that are there already are not copied."""
+    """The tensors on `device`, with their strides and shared memory. Those that are there already are not copied."""
+    away = {key: tensor for key, tensor in tensors.items() if tensor.device != device}
     copies: dict[Hashable, torch.Tensor] = {}
+    for starts in shared_stretches(away):
+        copies |= {identity_of(away[key]): copy for key, copy in copy_into_one_stretch(away, starts, device).items()}
 
     def move(tensor: torch.Tensor) -> torch.Tensor:
         if tensor.device == device or tensor.layout is not torch.strided:

@@ -17,6 +17,7 @@ import os
 import shutil
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
@@ -36,7 +37,6 @@ from .standalone import SCRIPT, read_own_tensors, write_runtime
 
 KIND = "stepwell-artifact"
 FORMAT_VERSION = 1
-_SOMETIMES_WRITTEN = ("imported.mlir", "inputs.safetensors")
 
 
 def is_artifact(path: str | PathLike[str]) -> bool:
@@ -50,8 +50,10 @@ def is_artifact(path: str | PathLike[str]) -> bool:
 
 def save(executable: Executable, path: str | PathLike[str]) -> None:
     """A failure or a kill leaves what was there."""
-    folder = Path(os.path.realpath(path))
+    folder = Path(os.path.realpath(_as_path(path)))
     try:
+        if _holds_working_folder(folder):
+            raise StepwellError("saving replaces this folder, which holds the working one; name another", str(path))
         recover(folder)
         if folder.exists() and not is_artifact(folder) and (not folder.is_dir() or any(folder.iterdir())):
             raise StepwellError("this exists and is not a Stepwell artifact, so it is left alone", str(path))
@@ -59,20 +61,55 @@ def save(executable: Executable, path: str | PathLike[str]) -> None:
         with replacing(folder) as (draft,):
             (draft / "kernels").mkdir(parents=True)
             _write(executable, draft)
-            _keep_other_files(folder, draft)
+            if folder.is_dir():
+                _carry_over(folder, draft, _listed_files(folder))
     except OSError as error:
         raise StepwellError(f"cannot write the artifact: {error.strerror}", os.fspath(path)) from None
 
 
-def _keep_other_files(old: Path, draft: Path) -> None:
-    """Such as a tokenizer that the user keeps beside the program."""
-    for item in old.iterdir() if old.is_dir() else ():
-        if item.name in _SOMETIMES_WRITTEN or (draft / item.name).exists():
+def _as_path(path: str | PathLike[str]) -> Path:
+    try:
+        return Path(path)
+    except TypeError:
+        raise StepwellError(f"an artifact is named by a path, not by {type(path).__name__}") from None
+
+
+def _holds_working_folder(folder: Path) -> bool:
+    try:
+        return Path.cwd().is_relative_to(folder)
+    except FileNotFoundError:
+        return False
+
+
+def _listed_files(folder: Path) -> set[Path]:
+    """Empty if the manifest is damaged, since a stale file does less harm than a lost one."""
+    try:
+        return {folder / name for name in json.loads((folder / "manifest.json").read_bytes())["contents"]["files"]}
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        return set()
+
+
+def _carry_over(old: Path, draft: Path, listed: set[Path]) -> None:
+    """Keeps permissions, and the files that are not `listed` as the old artifact's, such as a tokenizer."""
+    for item in old.iterdir():
+        new = draft / item.name
+        if item.is_dir() and not item.is_symlink() and not new.is_file():
+            new.mkdir(exist_ok=True)
+            _carry_over(item, new, listed)
+        elif not new.exists() and item not in listed:
+            _link_or_copy(item, new)
             continue
-        if item.is_dir() and not item.is_symlink():
-            shutil.copytree(item, draft / item.name, symlinks=True)
-        else:
-            shutil.copy2(item, draft / item.name, follow_symlinks=False)
+        with suppress(OSError):  # a stale file has no successor, and some file systems have no modes
+            if item.is_dir() == new.is_dir():
+                shutil.copymode(item, new)
+
+
+def _link_or_copy(file: Path, new: Path) -> None:
+    """A link is the same file, also to a process that has it open."""
+    try:
+        os.link(file, new, follow_symlinks=False)
+    except OSError:
+        shutil.copy2(file, new, follow_symlinks=False)
 
 
 def _write(executable: Executable, folder: Path) -> None:
@@ -83,7 +120,7 @@ def _write(executable: Executable, folder: Path) -> None:
         (folder / "imported.mlir").write_bytes(compiled.aten.text.encode())
     (folder / "run.py").write_bytes(SCRIPT.encode())
     write_runtime(folder / "runtime.zip", [kernel.source for kernel in compiled.kernels.values()])
-    # A file keeps ties, but no other sharing of memory, and a program that writes to its weights would notice.
+    # A program that writes to a weight which shares memory would never launch its kernels.
     executable.check_no_overlap(weights.tensors, [at for at in executable.host.WRITTEN if at < len(weights.tensors)])
     write_tensors(dict(zip(weights.names, weights.tensors)), folder / "weights.safetensors")
 
@@ -141,7 +178,7 @@ def _file_checksum(path: Path) -> int:
 
 def load(path: str | PathLike[str], *, cuda_graphs: bool = True) -> Executable:
     """Reads what `Executable.save` wrote. Kernels are built from their source for a GPU that has no cubins there."""
-    folder = Path(path)
+    folder = _as_path(path)
     if not folder.exists():
         recover(folder)
     try:

@@ -11,6 +11,7 @@ from stepwell import StepwellError
 from stepwell.runtime import executable
 from stepwell.runtime.artifact import is_artifact
 from stepwell.tensor_files import load_tensors, save_tensors
+from stepwell.tensor_memory import move_tensors
 from torch.testing import assert_close
 
 pytestmark = pytest.mark.usefixtures("private_cache")
@@ -27,6 +28,22 @@ def test_tensor_files_keep_strides_ties_and_rare_dtypes(tmp_path):
     (tmp_path / "file").write_bytes((tmp_path / "file").read_bytes()[:-3])
     with pytest.raises(StepwellError, match="not a readable safetensors file"):
         load_tensors(tmp_path / "file")
+
+
+@pytest.mark.parametrize("way", ["a file", "a device", pytest.param("a GPU", marks=pytest.mark.gpu)])
+def test_tensors_still_share_memory_after(way, tmp_path):
+    base = torch.arange(24.0)
+    tensors = {"head": base[1:9], "tail": base[6:].view(3, 6).t(), "bytes": base.view(torch.uint8)[5:40]}
+    tensors |= {"tied": tensors["head"], "wide": base[7].expand(3), "apart": base[:1], "empty": base[3:3]}
+    if way == "a file":
+        save_tensors(tensors, tmp_path / "file")
+        copies = load_tensors(tmp_path / "file")
+    else:
+        copies = move_tensors(tensors, torch.device("cuda", 0) if way == "a GPU" else torch.device("cpu", 1))
+    assert copies["head"].data_ptr() != tensors["head"].data_ptr() and copies["tied"] is copies["head"]
+    for changed in (tensors, copies):
+        changed["head"].mul_(-3)
+    assert_close(copies, tensors, rtol=0, atol=0, check_stride=True, check_device=False)
 
 
 @pytest.fixture
@@ -80,7 +97,15 @@ def test_saving_again_keeps_the_users_own_files(tmp_path):
     (folder / "tokenizer").mkdir()
     (folder / "tokenizer" / "words.txt").write_text("words")
     (folder / "latest").symlink_to("tokenizer")
-    stepwell.compile(lambda x: x + 2, (x,)).save(folder)
+    (folder / "kernels" / "mine.py").touch()
+    (folder / "weights.safetensors").chmod(0o600)
+    (old_kernel,) = folder.glob("kernels/00_*.py")
+    with (folder / "log").open("w") as log:
+        stepwell.compile(lambda x: x * 3, (x,)).save(folder)
+        log.write("written later")
+    assert (folder / "log").read_text() == "written later"
+    assert (folder / "kernels" / "mine.py").exists() and not old_kernel.exists()
+    assert (folder / "weights.safetensors").stat().st_mode & 0o777 == 0o600
     assert (folder / "latest" / "words.txt").read_text() == "words" and (folder / "latest").is_symlink()
     assert stepwell.load(folder)(x).tolist() == [3, 3]
 
@@ -92,6 +117,16 @@ def test_saving_leaves_other_folders_alone(tmp_path):
         with pytest.raises(StepwellError, match="not a Stepwell artifact"):
             compiled.save(path)
     assert (tmp_path / "manifest.json").read_text() == "{}"
+
+
+def test_a_path_that_cannot_be_an_artifact_is_refused(artifact, monkeypatch):
+    loaded = stepwell.load(artifact)
+    for call in (stepwell.load, loaded.save):
+        with pytest.raises(StepwellError, match="a path, not by NoneType"):
+            call(None)
+    monkeypatch.chdir(artifact / "kernels")
+    with pytest.raises(StepwellError, match="holds the working one"):
+        loaded.save("..")
 
 
 WITHOUT_STEPWELL = """import runpy, sys, torch

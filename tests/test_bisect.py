@@ -193,5 +193,5 @@ def test_the_command_loads_the_file_that_defines_a_custom_op(cli):
 
 def test_another_programs_inputs_are_not_overwritten(bisect, cli):
     cli("run", "planted.py:layers", "--dump-ir", "dump")
-    assert "holds the inputs of another program" in bisect("layers", "-o", "dump")
+    assert "safetensors of another program" in bisect("layers", "-o", "dump")
     assert "would overwrite" in cli("bisect", "dump/00-import.mlir", "-o", "dump", fails=True)

@@ -20,6 +20,21 @@ def mixed():
 def dynamic():
     return lambda x: (x.cumsum(1), x.var(1)), (torch.randn(3, 100),), ({1: torch.export.Dim("n", min=2)},)
 
+class Windows(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("whole", whole := torch.zeros(6))
+        self.register_buffer("part", whole[2:4])
+
+    def forward(self, first, second):
+        self.whole.add_(1)
+        first.add_(2)
+        return self.part + second
+
+def windows():
+    memory = torch.zeros(3)
+    return Windows(), (memory[:2], memory[1:])
+
 def layer():
     return torch.nn.LayerNorm(100), (torch.randn(8, 100),)
 """
@@ -101,3 +116,22 @@ def test_text_without_locations_is_its_own_source(cli):
     ]
     Path("median.mlir").write_text("\n".join(lines))
     assert "median.mlir:2: aten.median.default has no lowering" in cli("run", "median.mlir", "--strict", fails=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*shares memory")
+def test_weights_and_inputs_overlap_as_they_did(cli, dump):
+    (imported,) = dump("windows", "import")
+    assert "= [3, 1]" in cli("run", imported, "--verify")
+
+
+@pytest.mark.parametrize("name", ["weights.safetensors", "inputs.safetensors", "00-import.mlir", "02-fuse.mlir"])
+def test_a_dump_replaces_only_a_dump(cli, dump, name):
+    Path("mine").mkdir()
+    Path("mine", name).write_text("mine")
+    assert f"holds the {name} of another" in cli("run", "p.py:layer", "--dump-ir", "mine", fails=True)
+    assert [path.read_text() for path in Path("mine").iterdir()] == ["mine"]
+
+
+def test_a_dump_stays_out_of_the_artifact(cli, dump):
+    assert "outside the artifact" in cli("compile", "p.py:layer", "-o", "out", "--dump-ir", "out/ir", fails=True)
+    assert not Path("out").exists()

@@ -1,5 +1,6 @@
 """The folder that `--dump-ir` writes: the IR after each pass, and the tensors that any of those files runs on."""
 
+import os
 import re
 from collections.abc import Sequence
 from itertools import count
@@ -9,6 +10,7 @@ import torch
 from xdsl.dialects.builtin import ModuleOp
 
 from ..dialects.program import signature_of
+from ..ir.errors import StepwellError
 from ..ir.passes import AfterPass
 from ..lowering.importer import Program
 from ..lowering.pipeline import PASSES
@@ -18,12 +20,17 @@ from ..whole_files import replacing, write_whole
 from .arguments import Call, input_positions
 
 IMPORT_FILE = "00-import.mlir"
+_WEIGHTS, _INPUTS = "weights.safetensors", "inputs.safetensors"
 _HEADING = "{}, from a Stepwell dump"
 
 
 def start_dump(folder: Path, program: Program, call: Call | None) -> AfterPass:
     """Writes the program as it is now, and returns the hook that writes it after each pass."""
-    stale = list(filter(_is_from_a_dump, folder.glob("[0-9][0-9]-*.mlir")))  # they would pass for part of this one
+    numbered = list(folder.glob("[0-9][0-9]-*.mlir"))
+    # These would pass for part of the new dump. A copy under another name is the user's.
+    stale = [path for path in numbered if path.stem[3:] in PASSES or _has_its_heading(path)]
+    if not any(map(_has_its_heading, numbered)):
+        refuse_to_replace(folder, IMPORT_FILE, *(path.name for path in stale))
     save_program(folder / IMPORT_FILE, with_heading(program.module, _HEADING.format(IMPORT_FILE)), program, call, stale)
 
     def write(name: str, module: ModuleOp) -> None:
@@ -33,15 +40,21 @@ def start_dump(folder: Path, program: Program, call: Call | None) -> AfterPass:
     return lambda step, module: write(f"{next(numbers):02}-{re.sub(r'[^A-Za-z0-9_-]', '-', step.name)}.mlir", module)
 
 
-def _is_from_a_dump(path: Path) -> bool:
-    """A copy under another name is the user's."""
+def _has_its_heading(path: Path) -> bool:
     with path.open(encoding="utf-8-sig", errors="replace") as file:
-        return path.stem[3:] in PASSES or file.readline().strip() == f"// {_HEADING.format(path.name)}"
+        return file.readline().strip() == f"// {_HEADING.format(path.name)}"
+
+
+def refuse_to_replace(folder: Path, *names: str) -> None:
+    """For a folder that holds no earlier output of the same kind. Tensors count beside the files in `names`."""
+    for name in (_WEIGHTS, _INPUTS, *names):
+        if os.path.lexists(folder / name):
+            raise StepwellError(f"this folder holds the {name} of another program; name another", str(folder))
 
 
 def save_program(path: Path, text: str, program: Program, call: Call | None, stale: Sequence[Path] = ()) -> None:
     """Writes IR text, and beside it the weights and inputs. Nothing is replaced or removed until all are written."""
-    files, inputs_path = {path.with_name("weights.safetensors"): program.weights}, path.with_name("inputs.safetensors")
+    files, inputs_path = {path.with_name(_WEIGHTS): program.weights}, path.with_name(_INPUTS)
     if call is not None:
         inputs = input_positions(signature_of(program.module).inputs, call)
         files[inputs_path] = {str(key): as_tensor(value) for key, value in inputs.items()}

@@ -14,6 +14,7 @@ from ..ir.ranges import Ranges
 from ..ir.types import NumberType, TensorType
 from ..lowering.importer import Program
 from ..tensor_files import load_tensors
+from ..tensor_memory import move_tensors
 from .arguments import Call, fill
 
 
@@ -22,9 +23,13 @@ def choose_inputs(program: Program, file: Path | None, device: torch.device) -> 
     if file is None and program.example_inputs is not None:
         return program.example_inputs, "the program's examples"
     values = _random_inputs(program.module) if file is None else _read_inputs(program.module, file)
+    by_device: dict[torch.device, dict[int, torch.Tensor]] = {}
     for argument in _input_arguments(program.module):
         if isinstance(argument.type, TensorType):
-            values[argument.index] = values[argument.index].to(argument.type.device or device)
+            own_device = torch.device(argument.type.device or device)
+            by_device.setdefault(own_device, {})[argument.index] = values[argument.index]
+    for own_device, tensors in by_device.items():
+        values |= move_tensors(tensors, own_device)
     return fill(signature_of(program.module).inputs, values), "random" if file is None else str(file)
 
 

@@ -15,7 +15,7 @@ from ..arguments import main_arguments
 from ..bisect.reduce import Case, shrink
 from ..bisect.search import CODE, GIVEN, Departure, Search
 from ..devices import choose_device
-from ..dump import save_program
+from ..dump import refuse_to_replace, save_program
 from ..pipelines import repeating_flags
 from ..sources import aten_program, open_on_device, options_from
 from ..summary import show
@@ -57,8 +57,8 @@ def _check_folder(folder: Path, program: Path) -> None:
         raise StepwellError(
             "the reduced program would overwrite this one's inputs; give -o or --no-reduce", str(folder)
         )
-    if (folder / "inputs.safetensors").exists() and not (folder / _REDUCED).exists():
-        raise StepwellError("this folder holds the inputs of another program; give another with -o", str(folder))
+    if not (folder / _REDUCED).exists():
+        refuse_to_replace(folder)
 
 
 def _describe(departure: Departure) -> str:
