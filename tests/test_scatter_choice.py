@@ -43,6 +43,16 @@ def test_the_choice_follows_the_example_indices(index, expected):
     assert strategy_of(stepwell.compile(accumulate, inputs_for(COUNT, index()))) in expected
 
 
+@pytest.mark.parametrize(
+    ("rows", "width", "is_sorted", "expected"), [(128, 16, False, "partition"), (4096, 4, True, "runs")]
+)
+def test_short_rows_get_the_strategy_that_was_timed_as_fastest(rows, width, is_sorted, expected):
+    count, skewed = 2**25 // width, 1 / (1 + torch.randperm(rows))
+    index = torch.arange(count) * rows // count if is_sorted else torch.multinomial(skewed, count, replacement=True)
+    inputs = *inputs_for(rows, index, width)[:2], torch.empty(count, width, device=DEVICE)
+    assert strategy_of(stepwell.compile(accumulate, inputs)) == expected
+
+
 def test_a_histogram_goes_to_shared_memory_only_where_cutedsl_may_be_used():
     inputs = inputs_for(64, torch.randint(64, (2**21,)), width=1)
     assert strategy_of(stepwell.compile(accumulate, inputs, backend="triton")) != "bins"

@@ -21,7 +21,7 @@ from ..heuristics import (
     next_power_of_two,
     padded,
 )
-from .profile import CHUNKS, REGION_BYTES, Profile
+from .profile import CHUNKS, REGION_BYTES, Profile, rows_per_region
 from .writes import Writes
 
 DEFAULT_BUDGET = 0.10
@@ -29,6 +29,7 @@ ASSUMED_MEMORY = 80 * 2**30  # where there is no GPU to ask
 
 _WARP = 32
 _SECTOR = 32  # bytes that the cache reads or combines at once
+_LINE = 128
 _CACHE_BYTES = 30e6  # that a target can count on
 
 # Rates, for each microsecond.
@@ -45,7 +46,7 @@ _RADIX_START, _RADIX_KEY, _RADIX_KEY_BYTE = 40, 8e-6, 10e-6
 _RADIX_LAUNCHES = 170  # the least that the host needs for a program that calls PyTorch's sort
 
 # Instructions that a warp spends on one step.
-_SERIAL_STEP, _BLOCK_SCAN_STEP = 35, 160
+_SERIAL_STEP, _BLOCK_SCAN_KEY, _BLOCK_SCAN_VALUE = 35, 116, 44
 _BIN_STEP, _ROW_BIN_STEP = 25, 27
 _GATHERING = 1.5  # the factor on a scan's instructions if its writes were sorted
 
@@ -102,15 +103,19 @@ class Costs:
     def local_sort(self, chunk: int) -> float:
         per_key = _BLOCK_SORT[chunk] * (1 if (self.rows + 2) * chunk <= 2**32 else 3)
         sorting = 2 * _LAUNCH + max(self.count, 4 * chunk * self.target.processors) * per_key
-        crowded, kept = self.profile.crowded, min(self.profile.distinct[CHUNKS.index(chunk)] + 1 / self.run, 1)
-        crowded = min(crowded / max(self.profile.hottest * chunk, 1) + crowded / self.run, crowded)
-        return sorting + self._kernel(kept, crowded, _GATHERING * self._scanning)
+        crowded, distinct = self.profile.crowded, self.profile.distinct[CHUNKS.index(chunk)]
+        # Each key of the busiest region that a chunk holds is written once.
+        neighbours = min(rows_per_region(self.row_bytes) / self.rows, 1) * distinct
+        crowded = min(max(crowded / max(self.profile.hottest * chunk, 1), neighbours) + crowded / self.run, crowded)
+        # Rows that are read out of order leave part of a line unused. A chunk of narrow ones stays in the cache.
+        wasted = 0 if self.is_narrow else self.count * max(_LINE - self.row_bytes, 0) / 2 * self.profile.changes
+        return sorting + self._kernel(min(distinct + 1 / self.run, 1), crowded, self._scanning_sorted, wasted)
 
     def sort(self) -> float:
         # A short read brings more along, which is wasted unless its neighbours have the same key.
         wasted = self.count * self.short_reads * 2 * _SECTOR * self.profile.distinct[0]
         kept = min(self.profile.distinct[-1] + 1 / self.run, 1)
-        time = _LAUNCH + self._kernel(kept, self.profile.crowded / self.run, _GATHERING * self._scanning, wasted)
+        time = _LAUNCH + self._kernel(kept, self.profile.crowded / self.run, self._scanning_sorted, wasted)
         if self.has_constant_keys:
             return time
         key_bytes = 1 if self.rows < 255 else 2 if self.rows < 65535 else 4
@@ -156,8 +161,17 @@ class Costs:
     @property
     def _scanning(self) -> float:
         if self.is_narrow:
-            return self._issuing(self.count * next_power_of_two(self.width) / _WARP * _BLOCK_SCAN_STEP)
+            step = _BLOCK_SCAN_KEY + next_power_of_two(self.width) * _BLOCK_SCAN_VALUE
+            return self._issuing(self.count / _WARP * step)
         return self._issuing(self._serial_steps * _SERIAL_STEP)
+
+    @property
+    def _scanning_sorted(self) -> float:
+        """Each value is gathered, so the columns of a narrow row no longer share the work on its key."""
+        if self.is_narrow:
+            values = self.count * next_power_of_two(self.width)
+            return _GATHERING * self._issuing(values / _WARP * (_BLOCK_SCAN_KEY + _BLOCK_SCAN_VALUE))
+        return _GATHERING * self._scanning
 
     def _longest_run(self) -> int:
         """A block takes a whole run. There should be 64 for each processor, unless their atomics would then queue."""
