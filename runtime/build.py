@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from ..ir.errors import StepwellError
-from ..whole_files import scratch_folder
 from .assembler import check_asms, without_packed_integers
 from .cache import cache_folder, write_entry
 from .cutedsl import ENTRY, toolchain
@@ -20,6 +19,7 @@ from .cutedsl.objects import compile_object
 from .fitting import check_fit, naming_other_target, with_stages_that_fit
 from .parallel import build_each
 from .report import ALIGNMENT, Kernel
+from .scratch import scratch_folder_to
 from .triton_cache import private_triton_cache
 from .wgmma import with_private_operands
 
@@ -66,20 +66,17 @@ def build(kernel: Kernel, arch: int, unaligned: tuple[int, ...] = ()) -> Binary:
     folder = _entry_folder(kernel, arch, unaligned)
     if binary := _read_entry(folder):
         return binary
-    try:
-        with scratch_folder() as scratch, naming_other_target(kernel, arch):
-            check_asms(kernel, arch)
-            path = folder / "kernel.py"  # both back ends read a function's source from its file
-            if not _holds(path, kernel.source) and not write_entry(path, kernel.source.encode()):
-                (path := scratch / path.name).write_bytes(kernel.source.encode())
-            if kernel.backend == "cutedsl":
-                check_fit(kernel, arch, kernel.options.get("shared_bytes", 0))
-                job = kernel, path, arch, unaligned
-                binary = Binary(built_by_helper(*job, scratch) or compile_object(*job), ENTRY, toolchain=toolchain())
-            else:
-                binary = with_stages_that_fit(kernel, lambda staged: _compile(staged, path, arch, unaligned, scratch))
-    except OSError as error:
-        raise StepwellError(f"cannot build {kernel.name} in the temporary folder: {error}; set TMPDIR") from error
+    with scratch_folder_to(f"build {kernel.name}") as scratch, naming_other_target(kernel, arch):
+        check_asms(kernel, arch)
+        path = folder / "kernel.py"  # both back ends read a function's source from its file
+        if not _holds(path, kernel.source) and not write_entry(path, kernel.source.encode()):
+            (path := scratch / path.name).write_bytes(kernel.source.encode())
+        if kernel.backend == "cutedsl":
+            check_fit(kernel, arch, kernel.options.get("shared_bytes", 0))
+            job = kernel, path, arch, unaligned
+            binary = Binary(built_by_helper(*job, scratch) or compile_object(*job), ENTRY, toolchain=toolchain())
+        else:
+            binary = with_stages_that_fit(kernel, lambda staged: _compile(staged, path, arch, unaligned, scratch))
     record = {"launch": binary.launch_settings(), "checksum": _checksum(binary)}
     if write_entry(folder / "kernel.cubin", binary.cubin):
         write_entry(folder / "kernel.json", json.dumps(record).encode())

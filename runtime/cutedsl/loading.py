@@ -13,8 +13,7 @@ from functools import cache
 from importlib import import_module, util
 from pathlib import Path
 
-from ...ir.errors import StepwellError
-from ...whole_files import scratch_folder
+from ..scratch import scratch_folder_to
 from . import ENTRY, lock
 
 _RUNTIME = "libcute_dsl_runtime.so"
@@ -31,12 +30,9 @@ def import_loader() -> None:
 
 @cache
 def load_object(code: bytes) -> Callable[..., None]:
-    try:
-        with lock, scratch_folder() as folder:
-            (path := folder / "kernel.o").write_bytes(code)
-            return _load(path)
-    except OSError as error:
-        raise StepwellError(f"cannot load a kernel through the temporary folder: {error}; set TMPDIR") from error
+    with lock, scratch_folder_to("load a kernel") as folder:
+        (path := folder / "kernel.o").write_bytes(code)
+        return _load(path)
 
 
 def _load(path: Path) -> Callable[..., None]:
