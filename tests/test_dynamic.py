@@ -259,3 +259,11 @@ def test_a_size_that_gives_fewer_pieces_than_were_traced_is_refused(cut):
     assert compiled(torch.arange(2.0)).tolist() == [2]
     with pytest.raises(stepwell.StepwellError, match="traced for a longer dimension"):
         compiled(torch.ones(1))
+
+
+def test_arithmetic_on_a_dynamic_integer_may_pass_64_bits():
+    def program(x, seed):
+        return x + (seed * 6364136223846793005 + 1) % 1000, x + seed * seed // 2**40
+
+    x = torch.zeros(3, dtype=torch.int64)
+    check(program, x, 7, also=[(x, 2**33 + 5)], dynamic_shapes=(None, torch.export.Dim.DYNAMIC))

@@ -10,10 +10,10 @@ from ...dialects.attention import AttentionOp
 from ...ir.dtypes import DType
 from ...ir.errors import StepwellError
 from ...ir.layout import compose, offset_of
-from ...ir.op import name_value, source_of
+from ...ir.op import source_of
 from ...ir.ranges import Ranges, linear_terms
 from ...ir.symbolic import Index, Size, plain, substitute
-from ...ir.types import common_shape, dtype_of, scalar_type, shape_of, tile_type, type_of
+from ...ir.types import common_shape, dtype_of, shape_of, tile_type, type_of
 from ..tile.evaluator import Evaluator, Guard
 from ..tile.indices import Bound, Indices, variables_in
 from ..tile.writer import Values, Writer, named
@@ -28,14 +28,6 @@ class KeyIndices(Indices):
         super().__init__(writer, ranges)
         self.keys: list[Size] = []
 
-    def argument(self, size: Size) -> SSAValue:
-        """The kernel's own argument for any expression of sizes."""
-        if size not in self.sizes:
-            self.sizes.append(size)
-            added = self.size_arguments.insert_arg(scalar_type(DType.i64), len(self.sizes) - 1)
-            name_value(added, getattr(size, "name", "size"))
-        return self.size_arguments.args[self.sizes.index(size)]
-
     def apart(self, expression: Size) -> tuple[SSAValue, SSAValue, int] | None:
         """(start, steps, slope), if an expression is `start + slope * steps` along the keys."""
         for key in variables_in(expression).intersection(self.keys):
@@ -48,6 +40,7 @@ class KeyIndices(Indices):
     def along_keys(self, expression: Size, dtype: DType) -> SSAValue:
         """An expression as a value of any `dtype`, with the one sum that each key needs done in that."""
         writer = self.writer
+        self.leave_to_host(expression)
         if (parts := self.apart(expression)) is None:
             return writer.cast(self.value(expression), dtype)
         start, steps, slope = parts
@@ -55,6 +48,7 @@ class KeyIndices(Indices):
 
     def at_least_zero(self, expression: Size) -> SSAValue:
         writer = self.writer
+        self.leave_to_host(expression)
         if (parts := self.apart(expression)) is None or abs(parts[2]) != 1:
             return writer.apply("ge", self.value(expression), 0)
         start, steps, slope = parts

@@ -51,6 +51,7 @@ class Evaluator:
             return [self.at(op.source, index, guard)]
         if isinstance(op, prim.IotaOp):
             expression = ranges.simplify(compose((op.expression,), index)[0])
+            self.indices.leave_to_host(expression)
             return [self.writer.cast(self.indices.value(expression), dtype_of(value))]
         assert isinstance(op, prim.IndexedOp)
         if isinstance(op, prim.GatherOp):

@@ -14,6 +14,7 @@ from ...ir.ranges import Ranges, linear_terms
 from ...ir.symbolic import (
     FloorDiv,
     Index,
+    Max,
     Min,
     Mod,
     Shape,
@@ -64,6 +65,7 @@ class Indices:
         self.lanes: dict[Size, Lanes] = {}
         self.bounds: list[Bound] = []  # that the variables themselves need, where tiles overhang
         self._values: dict[Size, SSAValue] = {}
+        self._from_host: set[Size] = set()
         self._given: dict[Bound, SSAValue] = {}
 
     def dtype_for(self, *expressions: Size) -> DType:
@@ -102,8 +104,10 @@ class Indices:
         expression = plain(expression)
         if not is_symbolic(expression):
             return writer.constant(expression, dtype)
-        if expression.is_Symbol:
-            return self._values[expression] if expression in self._values else self._size(expression)
+        if expression in self._values:
+            return self._values[expression]
+        if expression.is_Symbol or expression in self._from_host:
+            return writer.cast(self.argument(expression), dtype)
         if expression.is_Add:
             return self._sum(expression.args, dtype)
         arguments = [expression.base] * int(expression.exp) if expression.is_Pow else expression.args
@@ -119,11 +123,19 @@ class Indices:
             result = writer.apply("min" if isinstance(expression, Min) else "max", *values)
         return writer.cast(result, dtype)
 
-    def _size(self, size: Size) -> SSAValue:
+    def argument(self, size: Size) -> SSAValue:
+        """The kernel's own argument for any expression of sizes."""
         if size not in self.sizes:
             self.sizes.append(size)
-            name_value(self.size_arguments.insert_arg(scalar_type(DType.i64), len(self.sizes) - 1), size.name)
-        return self.writer.cast(self.size_arguments.args[self.sizes.index(size)], self.dtype_for(size))
+            added = self.size_arguments.insert_arg(scalar_type(DType.i64), len(self.sizes) - 1)
+            name_value(added, getattr(size, "name", "size"))
+        return self.size_arguments.args[self.sizes.index(size)]
+
+    def leave_to_host(self, expression: Size) -> None:
+        """For a number that is data, and no index. Python divides exactly where a dividend passes 64 bits."""
+        if is_symbolic(expression):
+            parts = expression.atoms(FloorDiv, Mod, Min, Max)
+            self._from_host.update(part for part in parts if not variables_in(part))
 
     def _sum(self, terms: Iterable[Size], dtype: DType) -> SSAValue:
         writer = self.writer
