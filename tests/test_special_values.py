@@ -164,3 +164,15 @@ def test_reductions(length):
     x = x.to(DEVICE)
     normalized = compile(lambda x: F.rms_norm(x, [length]), (x,), engine=ENGINES[-1])(x)
     torch.testing.assert_close(normalized.cpu(), F.rms_norm(x.cpu(), [length]), equal_nan=True)
+
+
+def test_integers_meet_python_floats_in_the_default_dtype():
+    def program(x):
+        return x == 2.0**24, x * 0.1, x / 3, torch.where(x > 0, 0.1, x), x.sqrt()
+
+    torch.set_default_dtype(torch.float64)
+    try:
+        x = torch.tensor([2**24 + 1, 3], device=DEVICE)
+        torch.testing.assert_close(check(program, x)(x), program(x), rtol=1e-15, atol=0)
+    finally:
+        torch.set_default_dtype(torch.float32)

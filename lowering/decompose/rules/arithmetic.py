@@ -10,7 +10,7 @@ from ....ir.dtypes import DType, signed_int
 from ..registry import Call, rule
 from ..tensors import Tensor, Unsupported, apply, reduce, where
 from .pointwise import pointwise, unary
-from .promotion import promote
+from .promotion import default_float, promote
 
 _MOST_COMPARED = 256
 _LARGEST_FINITE = {
@@ -111,7 +111,7 @@ def _nan_to_num(call: Call, x: Tensor, nan: float | None, high: float | None, lo
 
 @rule("isclose", pointwise=True)
 def _isclose(call: Call, x: Tensor, y: Tensor, relative: float, absolute: float, equal_nan: bool) -> Tensor:
-    dtype = x.dtype if x.dtype.is_float else DType.f32
+    dtype = x.dtype if x.dtype.is_float else default_float()
 
     def rounded(value: Tensor) -> Tensor:
         return value.to(dtype).widen()

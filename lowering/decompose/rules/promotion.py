@@ -3,7 +3,9 @@
 from functools import reduce
 from typing import Any
 
-from ....ir.dtypes import DType, signed_int
+import torch
+
+from ....ir.dtypes import BY_TORCH_NAME, DType, signed_int
 from ..registry import Call
 from ..tensors import Tensor
 
@@ -20,6 +22,10 @@ def _join(left: DType, right: DType) -> DType:
     return max(left, right, key=lambda dtype: dtype.bits)
 
 
+def default_float() -> DType:
+    return BY_TORCH_NAME[str(torch.get_default_dtype()).removeprefix("torch.")]
+
+
 def common_dtype(*operands: Any) -> DType:
     """Tensors with dimensions decide. Those without, and then Python numbers, count only if of a higher kind."""
     tiers: list[list[DType]] = [[], [], []]
@@ -27,7 +33,7 @@ def common_dtype(*operands: Any) -> DType:
         if isinstance(operand, Tensor):
             tiers[operand.is_zero_dimensional].append(operand.dtype)
         elif operand is not None:
-            tiers[2].append({bool: DType.i1, float: DType.f32}.get(type(operand), DType.i64))
+            tiers[2].append({bool: DType.i1, float: default_float()}.get(type(operand), DType.i64))
     candidates = [reduce(_join, tier) for tier in tiers if tier]
     return max(candidates, key=lambda dtype: _RANK[dtype.kind])
 
@@ -38,8 +44,9 @@ def promote(call: Call, *operands: Any, to_float: bool = False, round_numbers: b
     Python numbers meet 16-bit floats unrounded, except where `round_numbers` says otherwise, as in comparisons.
     """
     dtype = common_dtype(*operands)
-    if to_float and not dtype.is_float:
-        dtype = call.dtype if call.dtype.is_float else DType.f32
+    has_floats = any(isinstance(operand, Tensor) and operand.dtype.is_float for operand in operands)
+    if (to_float or dtype.is_float) and not has_floats:  # the result shows the default dtype of the trace
+        dtype = call.dtype if call.dtype.is_float else default_float()
 
     def promoted(operand: Any) -> Tensor:
         if isinstance(operand, Tensor):
