@@ -38,10 +38,11 @@ def _needs_gradient(*values: Any) -> bool:
     return torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in values)
 
 
-def _cumprod(input: Tensor, dim: int, **options: Any) -> Any:
+def _cumprod(input: Tensor, dim: int | None = None, axis: int = 0, **options: Any) -> Any:
     """PyTorch 2.11 traces its gradient one element at a time, and later releases take several scans for it."""
-    x = input.to(options.get("dtype") or input.dtype)
-    if not _needs_gradient(x) or x.is_complex() or options.keys() - {"dtype"} or not x.ndim or x.shape[dim] < 2:
+    x, dim = input.to(options.get("dtype") or input.dtype), axis if dim is None else dim
+    is_unusual = x.is_complex() or options.keys() - {"dtype"} or torch_api.is_under_torch_func()
+    if not _needs_gradient(x) or is_unusual or not x.ndim or x.shape[dim] < 2:
         return torch.cumprod(input, dim, **options)
     return _Product.apply(x, dim)
 
@@ -63,7 +64,7 @@ class _Product(torch.autograd.Function):
 def _scan(combine: Combine, inputs: Sequence[Tensor], captured: Sequence[Any]) -> Any:
     if not _needs_gradient(*inputs, *captured):
         return torch_api.associative_scan_op(combine, list(inputs), tuple(captured))
-    if not captured and _is_pointwise(combine, inputs):
+    if not captured and not torch_api.is_under_torch_func() and _is_pointwise(combine, inputs):
         return _Scan.apply(combine, *inputs)
     return scan_slices(combine, inputs, captured)  # plain ops, which autograd knows
 

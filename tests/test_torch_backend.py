@@ -231,3 +231,12 @@ def test_a_bad_index_is_reported_by_any_later_graph_or_at_exit(monkeypatch, capl
 def test_mistakes(settings, message):
     with pytest.raises(RuntimeError, match=message):
         torch.compile(lambda x: x.median(), backend="stepwell", **settings)(torch.ones(3))
+
+
+def test_cumprod_takes_an_axis_and_works_under_torch_func():
+    def total(x):
+        return torch.cumprod(x, axis=1).sum()
+
+    x = torch.rand(2, 5, device=DEVICE)
+    for function in (total, torch.func.grad(total)):
+        torch.testing.assert_close(torch.compile(function, backend="stepwell")(x), function(x))
