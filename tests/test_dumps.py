@@ -135,3 +135,9 @@ def test_a_dump_replaces_only_a_dump(cli, dump, name):
 def test_a_dump_stays_out_of_the_artifact(cli, dump):
     assert "outside the artifact" in cli("compile", "p.py:layer", "-o", "out", "--dump-ir", "out/ir", fails=True)
     assert not Path("out").exists()
+
+
+def test_a_command_overwrites_no_file_that_it_reads(cli, dump):
+    (imported,) = dump("layer", "import")
+    for command in (f"run {imported} --output dump/inputs.safetensors", "explain p.py:layer --html p.py"):
+        assert "would overwrite it" in cli(*command.split(), fails=True)

@@ -155,6 +155,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(arguments: argparse.Namespace) -> int:
     try:
+        _spare_the_sources(arguments)
         arguments.passes = import_module(".pipelines", __package__).chosen_passes(arguments)
         status = import_module(f".commands.{arguments.command}", __package__).main(arguments)
         sys.stdout.flush()
@@ -172,6 +173,18 @@ def _run(arguments: argparse.Namespace) -> int:
         _drop_output()
     print(f"stepwell: error: {message}", file=sys.stderr)
     return 1
+
+
+def _spare_the_sources(arguments: argparse.Namespace) -> None:
+    given = vars(arguments)
+    program = given["program"] or ""
+    sources = [program, program.rpartition(":")[0], given.get("inputs"), *arguments.load]
+    if program.endswith(".mlir"):
+        sources += [Path(program).with_name(f"{name}.safetensors") for name in ("weights", "inputs")]
+    files = [source for source in sources if source and os.path.isfile(source)]
+    for output in map(given.get, ("output", "html", "json")):
+        if isinstance(output, Path) and os.path.exists(output) and any(map(output.samefile, files)):
+            raise StepwellError("the command reads this file, and would overwrite it", str(output))
 
 
 def _drop_output() -> None:
