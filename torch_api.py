@@ -30,6 +30,19 @@ def schema_of(op: Any) -> Any:
     return op._schema if isinstance(op, OpOverload) else None
 
 
+def default_of(argument: Any) -> Any:
+    """Of an argument in a schema, which gives a dtype, a layout or a memory format as a number."""
+    kind, value = str(argument.real_type).removeprefix("Optional[").rstrip("]"), argument.default_value
+    if kind == "ScalarType" and isinstance(value, int):
+        with for_real():
+            return torch.ops.aten.empty.memory_format([0], dtype=value, device="meta").dtype
+    members = {
+        "Layout": (torch.strided, torch.sparse_coo, torch.sparse_csr),
+        "MemoryFormat": (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d),
+    }
+    return members[kind][value] if kind in members and isinstance(value, int) else value
+
+
 def _has_kernel(callee: str, key: str) -> bool:
     namespace, _, name = callee.removesuffix(".default").partition(".")
     return namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", key)
@@ -291,9 +304,17 @@ def operators_in(namespace: str) -> Any:
     return getattr(torch.ops, namespace, None)
 
 
+def is_fake(tensor: torch.Tensor) -> bool:
+    """Whether it is one that tracing uses."""
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def is_faking() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def holds_data(tensor: torch.Tensor) -> bool:
-    """False for meta tensors, and for the fake ones that tracing uses."""
-    return not tensor.is_meta and not isinstance(tensor, torch._subclasses.FakeTensor)
+    return not is_fake(tensor) and not tensor.is_meta
 
 
 # Takes (shape, strides, dtype), and skips the dispatcher.
@@ -385,13 +406,22 @@ def untraced() -> AbstractContextManager[Any]:
     return disable_proxy_modes_tracing()
 
 
+@contextmanager
+def for_real() -> Iterator[None]:
+    """Ops that run inside work on data, even during a trace."""
+    from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+    with torch._C.DisableTorchFunction(), untraced(), unset_fake_temporarily():
+        yield
+
+
 def elements_of(tensor: torch.Tensor) -> Any:
     """`tolist` copies from a GPU first, and while `torch.compile` traces, that copy would be a fake one."""
-    from torch._subclasses.fake_tensor import is_fake, unset_fake_temporarily
+    from torch._subclasses.fake_tensor import is_fake as wraps_a_fake
 
-    if is_fake(tensor):
+    if wraps_a_fake(tensor):
         return tensor.tolist()
-    with untraced(), unset_fake_temporarily():
+    with for_real():
         return tensor.tolist()
 
 

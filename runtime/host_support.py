@@ -51,8 +51,8 @@ def unpack_sequence(label: str, value: Any, length: int) -> Sequence[Any]:
 
 def unpack_mapping(label: str, value: Any, keys: tuple[Any, ...]) -> list[Any]:
     if isinstance(value, Mapping):
-        if value.keys() != set(keys):
-            raise StepwellError(f"{label}: expected the keys {list(keys)}, got {list(value)}")
+        if tuple(value) != keys:  # the program may have iterated over it
+            raise StepwellError(f"{label}: expected the keys {list(keys)}, in that order, got {list(value)}")
         return [value[key] for key in keys]
     # A registered class that names its members, as a dataclass does, is traced as the dict of them.
     members, context = torch_api.tree_children(value) or ([], None)

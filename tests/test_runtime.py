@@ -69,7 +69,7 @@ def test_inputs_that_fit_pass(guarded):
         ({"rows": 65}, r"dimension 0 of input 0 \(x\) must be at most 64, but is 65"),
         ({"first": torch.ones(6, 3)}, r"input 1\['pair'\]\[0\]: expected shape .* got \[6, 3\]"),
         ({"second": torch.ones(11)}, r"\[10\], got \[11\]"),
-        ({"extra": {"other": 1}}, r"expected the keys \['pair'\], got \['other'\]"),
+        ({"extra": {"other": 1}}, r"expected the keys \['pair'\], in that order, got \['other'\]"),
         ({"extra": {"pair": [1]}}, "expected 2 items, got 1"),
         ({"extra": None}, "expected a dict .* got None"),
         ({"factor": 3}, "traced for the constant 2, got 3"),

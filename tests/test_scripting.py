@@ -261,3 +261,13 @@ def test_a_bad_lowering_is_refused_with_a_line(lowering, message):
 def test_only_an_op_with_results_of_its_own_takes_a_lowering(op):
     with pytest.raises(StepwellError, match=r"takes an op|view of one"):
         stepwell.register_lowering(op)
+
+
+def test_a_lowering_gets_a_default_dtype_as_one():
+    @torch.library.custom_op("stepwell_tests::doubled_as", mutates_args=[])
+    def doubled_as(x: torch.Tensor, dtype: torch.dtype = torch.float64) -> torch.Tensor:
+        return x.to(dtype) * 2
+
+    doubled_as.register_fake(lambda x, dtype=torch.float64: torch.empty_like(x, dtype=dtype))
+    stepwell.register_lowering(doubled_as)(lambda x, dtype: x.to(dtype) * 2)
+    check(lambda x: doubled_as(x), torch.randn(3), kernels=1)

@@ -1,6 +1,8 @@
 """What a trace would lose: Python state, and calls that leave no node."""
 
 import warnings
+from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 import stepwell
@@ -31,10 +33,143 @@ def add_to_list(self, x):
     return self.plains[0] * 1
 
 
-@pytest.mark.parametrize("step", [add_to_attribute, add_to_list])
+def count_in_attribute(self, x):
+    self.plain = self.plain + 1
+    return self.plain * x
+
+
+@pytest.mark.parametrize("step", [add_to_attribute, add_to_list, count_in_attribute])
 def test_state_in_a_plain_attribute_is_refused(step):
-    with pytest.raises(StepwellError, match=r"plain attribute 'plains?'; use register_buffer"):
-        stepwell.compile(Stateful(step), torch.ones(2, device=DEVICE))
+    model = Stateful(step)
+    with pytest.raises(StepwellError, match=r"keeps state in '(plain|plains\[0\])'"):
+        stepwell.compile(model, torch.ones(2, device=DEVICE))
+    assert model.plain.tolist() == model.plains[0].tolist() == [0, 0]
+
+
+@dataclass(slots=True)
+class Slotted:
+    total: torch.Tensor
+
+
+TOTAL = torch.zeros(2, device=DEVICE)
+
+
+@pytest.mark.parametrize("place", ["module", "object", "slot", "dict", "nonlocal", "global"])
+def test_state_that_a_function_captures_is_refused_and_left_as_it_was(place):
+    total = TOTAL
+    module, plain, slotted, table = Stateful(return_old), SimpleNamespace(total=total), Slotted(total), {"total": total}
+
+    def program(x):
+        nonlocal total
+        global TOTAL
+        match place:
+            case "module":
+                return module(x) + 1
+            case "object":
+                plain.total = new = plain.total + x
+            case "slot":
+                slotted.total = new = slotted.total + x
+            case "dict":
+                table["total"] = new = table["total"] + x
+            case "nonlocal":
+                total = new = total + x
+            case "global":
+                TOTAL = new = TOTAL + x
+        return new
+
+    with pytest.raises(StepwellError, match="keeps state in"):
+        stepwell.compile(program, torch.ones(2, device=DEVICE))
+    for kept in (module.first, plain.total, slotted.total, table["total"], total, TOTAL):
+        assert kept.tolist() == [0, 0]
+
+
+def test_tensors_that_no_call_will_store_get_a_warning():
+    def fill(self, x):
+        self.late = x * 2 if self.late is None else self.late + x
+        return self.late + 1
+
+    def update(x, state):
+        state["h"] = state["h"] + x
+        return state["h"] * 2
+
+    x, model, seen = torch.ones(2, device=DEVICE), Stateful(fill), []
+    model.register_buffer("late", None)
+    with pytest.warns(UserWarning, match="will not set 'late'"):
+        assert stepwell.compile(model, x)(x).tolist() == [3, 3]
+    with pytest.warns(UserWarning, match=r"will not set 'seen\[0\]'"):
+        stepwell.compile(lambda x: seen.append(x * 2) or x + 1, x)
+    with pytest.warns(UserWarning, match=r"will not set 'input 1\.h' in their inputs"):
+        stepwell.compile(update, (x, {"h": x * 0}))
+    assert model.late is None and seen == []
+
+
+def test_assigning_to_a_parameter_is_refused():
+    def step(self, x):
+        self.weight = torch.nn.Parameter(self.weight + x, requires_grad=False)
+        return self.weight * 1
+
+    model = Stateful(step)
+    model.weight = weight = torch.nn.Parameter(torch.zeros(2, device=DEVICE))
+    with pytest.raises(StepwellError, match="assigns to the parameter 'weight'"):
+        stepwell.compile(model, torch.ones(2, device=DEVICE))
+    assert model.weight is weight
+
+
+@pytest.mark.parametrize(
+    ("first", "message"),
+    [
+        (
+            lambda second: second.long(),
+            "assigns torch.float32 of shape .2. to the buffer 'first', which holds torch.int64",
+        ),
+        (lambda second: second.sum(), r"which holds torch.float32 of shape \[\]"),
+        (lambda second: second, "shares memory"),
+        (lambda second: second.sum().expand(2), "shares memory"),
+    ],
+    ids=["dtype", "shape", "tied", "expanded"],
+)
+def test_an_assignment_that_no_copy_can_stand_for_is_refused(first, message):
+    model = Stateful(return_old)
+    model.first = first(model.second)
+    with pytest.raises(StepwellError, match=message):
+        stepwell.compile(model, torch.ones(2, device=DEVICE))
+
+
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_compiling_changes_no_tensor(is_captured):
+    def step(self, x):
+        self.plain += 1
+        self.first.sub_(2).mul_(2)
+        self.plains[0][1:].add_(3)
+        return x * self.plain + self.first + self.plains[0]
+
+    ours, theirs, x = Stateful(step), Stateful(step), torch.ones(2, device=DEVICE)
+    compiled = stepwell.compile((lambda x: ours(x)) if is_captured else ours, x)
+    for _ in range(3):
+        torch.testing.assert_close(compiled(x), theirs(x))
+
+
+def test_a_captured_parameter_is_live():
+    model, x = torch.nn.Linear(2, 1, device=DEVICE), torch.ones(2, device=DEVICE)
+    compiled = stepwell.compile(lambda x: model(x), x)
+    model.weight.data = model.weight.data + 10
+    torch.testing.assert_close(compiled(x), model(x))
+
+
+@pytest.mark.parametrize("read", [lambda k: k.item(), lambda k: float(k * 2), lambda k: k.tolist()], ids=range(3))
+def test_reading_a_captured_tensor_into_python_gives_a_warning(read):
+    scale, x = torch.tensor(2.0), torch.ones(2)
+    with pytest.warns(UserWarning, match="keep the value that it has now"):
+        stepwell.compile(lambda x: x * read(scale), x)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        stepwell.compile(lambda x: x * scale * read(torch.tensor(3.0)) * scale.numel(), x)
+
+
+def test_a_dict_must_keep_its_order():
+    x = torch.ones(2)
+    compiled = stepwell.compile(lambda table: torch.cat([*table.values()]), ({"a": x, "b": x * 2},))
+    with pytest.raises(StepwellError, match="in that order"):
+        compiled({"b": x * 2, "a": x})
 
 
 def test_an_attribute_that_is_only_set_gets_a_warning():
@@ -43,7 +178,7 @@ def test_an_attribute_that_is_only_set_gets_a_warning():
         return self.plain + 1
 
     x = torch.ones(2, device=DEVICE)
-    with pytest.warns(UserWarning, match="will not set the attribute 'plain'"):
+    with pytest.warns(UserWarning, match="will not set 'plain'"):
         assert stepwell.compile(Stateful(step), x)(x).tolist() == [3, 3]
 
 

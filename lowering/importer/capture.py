@@ -86,7 +86,7 @@ def _export(program: Any, inputs: Inputs, dynamic_shapes: Any) -> ExportedProgra
     try:
         if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # which knows the tensors by identity
             dynamic_shapes = dynamic_shapes.dynamic_shapes(module, *inputs)
-        return export_faithfully(module, _unrelated(inputs), dynamic_shapes)
+        return export_faithfully(module, program, _unrelated(inputs), dynamic_shapes)
     except StepwellError:
         raise
     except Exception as error:  # tracing runs the user's code, which may raise anything

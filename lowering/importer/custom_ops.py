@@ -97,7 +97,7 @@ def _trace(node: Node) -> GraphModule | None:
 def _call_with_defaults(function: Callable[..., Any], op: Any, args: Any, kwargs: Any) -> Any:
     """A graph leaves out the arguments that have their defaults, and names others as it likes."""
     rest = torch_api.schema_of(op).arguments[len(args) :]
-    values = {item.name: kwargs.get(item.name, item.default_value) for item in rest}
+    values = {item.name: kwargs.get(item.name, torch_api.default_of(item)) for item in rest}
     return function(*args, *[values.pop(item.name) for item in rest if not item.kwarg_only], **values)
 
 
