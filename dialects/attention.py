@@ -38,7 +38,8 @@ class AttentionOp(Op):
     Only in the blocks of the first does the mask count. A query that sees nothing gives what `empty` says.
 
     The results are the output, and for each query the logarithm of its sum and its greatest score, both in base 2. With
-    several `splits`, the keys are shared out in any way, and the results are f32, with a first dimension for them.
+    several `splits`, the keys are shared out in any way, and the results are f32, with a first dimension for them. The
+    last two are then the sum of the weights relative to the greatest score, and that score before any factor.
 
     The other settings are its schedule: a `tile` of [queries, keys], and how many `heads` are worked on together.
     """

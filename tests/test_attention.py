@@ -139,6 +139,22 @@ def test_few_queries_split_the_keys(masked):
     assert any("in 4 splits" in remark.message for remark in compiled.report.remarks)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_split_keys_may_all_have_huge_scores(dtype):
+    """As padding does under a mask of `finfo.min`. The splits are unequal, so their weights must not be lost."""
+    bias = torch.zeros(8, 1100, device=DEVICE)
+    bias[0], bias[1], bias[2, :900], bias[3, 700] = torch.finfo(torch.float32).min, -1e30, -1e9, 3e38
+    bias[4, 300], bias[5, 2], bias[6] = torch.nan, torch.inf, -torch.inf
+    q, k, v = inputs(8, dtype=dtype)[0], *inputs(1100, dtype=dtype)[1:]
+    v += torch.arange(1100)[:, None] // 64 % 4
+
+    def attend(q, k, v):
+        return flex_attention(q, k, v, lambda s, b, h, m, n: s + bias[m, n])
+
+    (compiled,) = agree(attend, q, k, v, backends=["triton"])
+    assert any("in 4 splits" in remark.message for remark in compiled.report.remarks)
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_only_listed_blocks_are_seen(backend):
     counts, numbers = torch.tensor([[[1, 0]]]).int(), torch.tensor([[[[1, 0], [0, 1]]]]).int()

@@ -56,7 +56,9 @@ class Job:
         names += [argument.name_hint or "captured" for argument in op.body.block.args[1:]]
         self.buffers = [self._buffer(dtype_of(operand), name) for operand, name in zip(op.operands, names)]
         wanted = [
-            pair for pair in zip(op.results, ("output", "log_sums", "peaks")) if pair[0].uses or not pair[0].index
+            pair
+            for pair in zip(op.results, ("output", "log_sums" if op.splits == 1 else "totals", "peaks"))
+            if pair[0].uses or not pair[0].index
         ]
         self.outputs: dict[SSAValue, SSAValue] = {
             result: self._buffer(dtype_of(result), name) for result, name in wanted
@@ -155,12 +157,13 @@ class Job:
         self.scores.access(offset, self.indices.relevant(variables_in(self.row, *column)), write)
 
     def store_statistics(self, peak: SSAValue, total: SSAValue) -> None:
-        writer, (_, log_sums, peaks) = self.writer, self.op.results
-        exponent = writer.apply("mul", peak, self.op.factor * LOG2_E)
-        if log_sums in self.outputs:
-            self.store(log_sums, named(writer.apply("add", exponent, writer.apply("log2", total)), "log_sum"))
-        if peaks in self.outputs:
-            self.store(peaks, exponent)
+        writer, (_, sums, peaks) = self.writer, self.op.results
+        if self.op.splits == 1:
+            peak = writer.apply("mul", peak, self.op.factor * LOG2_E)
+            total = named(writer.apply("add", peak, writer.apply("log2", total)), "log_sum")
+        for result, value in ((sums, total), (peaks, peak)):
+            if result in self.outputs:
+                self.store(result, value)
 
     def finish(self, outermost: list[int], **settings: object) -> AttentionKernel:
         """The kernel whose body is the `outermost` stages, one after another."""

@@ -35,7 +35,8 @@ def _attention(
         is_seen = is_seen & (key % op.splits == torch.arange(op.splits, device=key.device).view(-1, 1, 1, 1, 1))
     factor, empty = op.factor * _LOG2_E, math.nan if op.empty == "nan" else 0.0
     output, peak, total = _weighted_mean(scores.where(is_seen, -math.inf), values, factor, empty)
-    results = output, (peak * factor + total.log2()).squeeze(-1), (peak * factor).squeeze(-1)
+    statistics = (peak * factor + total.log2(), peak * factor) if op.splits == 1 else (total, peak)
+    results = output, *(each.squeeze(-1) for each in statistics)
     return list(map(frame.store, op.results, results))
 
 
