@@ -267,3 +267,15 @@ def test_arithmetic_on_a_dynamic_integer_may_pass_64_bits():
 
     x = torch.zeros(3, dtype=torch.int64)
     check(program, x, 7, also=[(x, 2**33 + 5)], dynamic_shapes=(None, torch.export.Dim.DYNAMIC))
+
+
+def test_a_dynamic_size_may_be_an_ops_number():
+    def program(x, at):
+        count = x.shape[0]
+        falling = torch.arange(count, 0, -1.0, dtype=torch.long, device=x.device)
+        return falling, x.scatter(0, at, count), x.index_fill(0, at, count), torch.histc(x * 4, 5, 0, count)
+
+    at, sizes = torch.tensor([1]), ({0: torch.export.Dim.DYNAMIC}, None)
+    check(
+        program, torch.rand(9), at, also=[(torch.rand(5), at)], dynamic_shapes=sizes, fallbacks=["aten.histc.default"]
+    )

@@ -15,7 +15,7 @@ from ...ir.literals import Ref, leaves
 from ...ir.op import source_of
 from ...ir.ranges import Ranges
 from ...ir.remarks import remark
-from ...ir.symbolic import Size
+from ...ir.symbolic import Size, is_symbolic
 from ...ir.types import TensorType, sizes_in
 from .aliases import Alias, suits_kernels
 from .apply import apply_rule, apply_view_rule
@@ -91,13 +91,21 @@ def _lower(scope: Scope, op: AtenCallOp, schema: Schema) -> Sequence[Entry]:
             schema = replace(schema, returns_alias=False)
         return apply_rule(scope, op, schema)
     except Unsupported as refusal:
-        call = EagerCall(scope, op, schema)
-        if not call.is_library:
-            remark("decompose", f"{op.callee} runs eagerly: {refusal}", source_of(op), kind="fallback")
-        return call.run()
-    except (IndexError, TypeError) as error:  # tracing has checked the arguments, but they can be edited since
-        message = f"{op.callee} cannot be compiled with these arguments and result types: {error!r}"
-        raise StepwellError(message, source_of(op)) from error
+        reason = str(refusal)
+    except (IndexError, TypeError) as error:
+        if isinstance(error, IndexError) or not _has_dynamic_number(op):  # tracing checked it, but it may be edited
+            message = f"{op.callee} cannot be compiled with these arguments and result types: {error!r}"
+            raise StepwellError(message, source_of(op)) from error
+        reason = "its lowering needs a constant where it has a dynamic number"
+    call = EagerCall(scope, op, schema)
+    if not call.is_library:
+        remark("decompose", f"{op.callee} runs eagerly: {reason}", source_of(op), kind="fallback")
+    return call.run()
+
+
+def _has_dynamic_number(op: AtenCallOp) -> bool:
+    is_computed = any(not isinstance(operand.type, TensorType) for operand in op.operands)
+    return is_computed or any(map(is_symbolic, leaves((op.args, op.kwargs))))
 
 
 def _with_hooks(scope: Scope, op: AtenCallOp) -> Sequence[Entry] | None:

@@ -41,7 +41,8 @@ def _arange(call: Call, *bounds: Any) -> Tensor:
     if not isinstance(start, float) and not isinstance(step, float):
         return call.graph.iota(call.shape, start + step * position).to(call.dtype)
     if not call.dtype.is_float:
-        return call.graph.iota(call.shape, int(start) + int(step) * position).to(call.dtype)
+        start, step = (int(each) if isinstance(each, float) else each for each in (start, step))
+        return call.graph.iota(call.shape, start + step * position).to(call.dtype)
     return (call.graph.iota(call.shape, position).to(DType.f64) * step + start).to(call.dtype)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ....ir.dtypes import DType
-from ....ir.symbolic import Size, compare, dims, gathered
+from ....ir.symbolic import Size, compare, dims, gathered, is_symbolic
 from ...accesses import varying_dims
 from ..registry import Call, rule, sizing_rule
 from ..tensors import Tensor, Unsupported, replaced, where
@@ -61,7 +61,7 @@ class _Along:
         if 0 in shape:
             return x if onto is None else onto
         if not isinstance(source, Tensor):
-            source = self.positions.like(x.dtype.convert(source), x.dtype)
+            source = self.positions.like(source if is_symbolic(source) else x.dtype.convert(source), x.dtype)
         conditions = [compare("ge" if self.crops else "eq", *sizes) for sizes in zip(source.shape, shape)]
         if any(condition is False for condition in conditions) or source.rank not in (0, len(shape)):
             raise Unsupported("its source does not match its indices")
