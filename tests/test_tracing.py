@@ -135,6 +135,13 @@ def test_an_assignment_that_no_copy_can_stand_for_is_refused(first, message):
         stepwell.compile(model, torch.ones(2, device=DEVICE))
 
 
+def test_an_export_that_changes_a_buffers_dtype_is_refused():
+    model = Stateful(return_old)
+    model.first = model.first.long()
+    with pytest.raises(StepwellError, match=r"which holds torch\.int64"):
+        stepwell.compile(torch.export.export(model, (torch.ones(2, device=DEVICE),)))
+
+
 @pytest.mark.parametrize("is_captured", [False, True])
 def test_compiling_changes_no_tensor(is_captured):
     def step(self, x):

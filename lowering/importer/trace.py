@@ -75,6 +75,7 @@ def trace_of_export(original: ExportedProgram) -> Trace:
                 raise StepwellError(f"the program uses '{spec.target}', which is not a tensor that it holds")
 
     _warn_of_merged_inputs(trace)
+    _check_assigned_buffers(trace)
 
     inputs = {node.name: node for node in trace.inputs}
     weights = {name: node for node, (name, _) in trace.weights.items()}
@@ -88,6 +89,14 @@ def trace_of_export(original: ExportedProgram) -> Trace:
         elif spec.kind is not OutputKind.TOKEN:
             raise StepwellError("the program computes gradients, and only inference can be compiled")
     return trace
+
+
+def _check_assigned_buffers(trace: Trace) -> None:
+    """Export turns an assignment into a copy, and records for that the type of the new value."""
+    for node, (name, weight) in trace.weights.items():
+        for copy in (user for user in node.users if user.target is torch.ops.aten.copy_.default):
+            if copy.args[0] is node and (new := copy.meta.get("val", weight).dtype) is not weight.dtype:
+                raise StepwellError(f"the program assigns {new} to the buffer '{name}', which holds {weight.dtype}")
 
 
 def _warn_of_merged_inputs(trace: Trace) -> None:
