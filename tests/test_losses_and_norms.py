@@ -104,3 +104,10 @@ def test_training_updates_the_running_statistics(norm):
         return norm(x, mean, variance, None, None, True, 0.3) + mean.sum()
 
     check(step, torch.randn(4, 3, 10), torch.randn(3), torch.rand(3))
+
+
+@pytest.mark.parametrize("value", [1000.1, -1e9])
+def test_a_constant_row_has_no_spread(value):
+    x = torch.full((2, 768), value, device=DEVICE)
+    for result in stepwell.compile(lambda x: (torch.layer_norm(x, [768]), x.std(1)), (x,))(x):
+        assert not result.any()

@@ -166,12 +166,14 @@ def moments(x: Tensor, axes: Sequence[int], centres: bool = True) -> tuple[Tenso
 
     A mean that `centres` the data needs its last digits, since the subtraction leaves no others. They cost registers.
     """
-    has_spare_digits, x = x.dtype.bits < 32 or not centres, x.widen()
+    has_spare_digits, x = x.dtype.bits < 32, x.widen()
     if _is_read_once(x, axes) or 0 in x.shape:
         mean = average(x, axes)
+        if not has_spare_digits:  # the sum's rounding would pass for spread, also in a constant row
+            mean = where(abs(mean) < math.inf, mean + average(x - mean, axes), mean)
         return mean, total((x - mean) * (x - mean), axes)
     # One element's squared distance from itself is 0, or NaN if it is infinite.
-    starts = [x, x - x, x.like(1.0), *([] if has_spare_digits else [x.like(0.0)])]
+    starts = [x, x - x, x.like(1.0), *([] if has_spare_digits or not centres else [x.like(0.0)])]
     mean, squares, count, *_ = reduce(starts, axes, _merge_moments, [0.0] * len(starts))
     return where(count.eq(0), math.nan, mean), squares
 
