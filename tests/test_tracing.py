@@ -1,6 +1,9 @@
 """What a trace would lose: Python state, and calls that leave no node."""
 
+import collections
+import functools
 import warnings
+import weakref
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -293,3 +296,45 @@ def test_an_export_that_merged_two_inputs_gives_a_warning(tmp_path):
             stepwell.import_program(program)
     with warnings.catch_warnings(action="error", category=UserWarning):
         assert stepwell.compile(Difference(), (x, x))(x, x * 0).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("place", ["a new object", "the class"])
+def test_state_behind_an_object_or_a_class_is_refused(place):
+    class Model(torch.nn.Module):
+        total = torch.zeros(2)
+
+        def forward(self, x):
+            return self.in_class(x) if place == "the class" else self.in_object(x)
+
+        def in_class(self, x):
+            Model.total = Model.total + x
+            return Model.total
+
+        def in_object(self, x):
+            self.state = Slotted(self.state.total + x)
+            return self.state.total
+
+    model = Model()
+    model.state = Slotted(torch.zeros(2))
+    with pytest.raises(StepwellError, match="keeps state in"):
+        stepwell.compile(model, torch.ones(2))
+    assert model(torch.ones(2)).tolist() == [1, 1]
+
+
+@pytest.mark.filterwarnings("ignore:compiled calls will not set")
+def test_eager_calls_still_work_after_tracing_has_filled_a_cache():
+    cached, lazy = functools.lru_cache(lambda count: torch.arange(count)), SimpleNamespace(length=0, table=None)
+
+    def program(x):
+        if lazy.length < len(x):
+            lazy.length, lazy.table = len(x), torch.arange(len(x))
+        return x + cached(2) + lazy.table
+
+    x = torch.ones(2)
+    assert stepwell.compile(program, x)(x).tolist() == program(x).tolist() == [1, 3]
+
+
+def test_proxies_among_the_attributes_do_no_harm():
+    model, table = torch.nn.ReLU(), collections.OrderedDict(a=1)
+    vars(model)["helper"] = SimpleNamespace(dead=weakref.proxy(torch.nn.ReLU()), live=weakref.proxy(table))
+    assert stepwell.compile(model, torch.ones(1))(-torch.ones(1)) == 0

@@ -52,15 +52,16 @@ class Assignments:
     def _sort_out(self, state: Snapshot, inputs: Snapshot, weights: dict[int, Tensor]) -> None:
         prefixes = {id(vars(child)["_buffers"]): name for name, child in self._module.named_modules()}
         self._to_inputs += inputs.assignments()
+        state.clear_caches_of_fakes()
         for each in list(state.assignments()):
             if id(each.holder) in prefixes and id(each.old) in weights:
                 self._to_buffers[f"{prefixes[id(each.holder)]}.{each.key}".removeprefix(".")] = each
                 continue
             # Each is undone, or a fake tensor would stay in the user's object. Export still looks for a new buffer.
             if id(each.holder) in prefixes:
-                self._afterwards.callback(state.undo, each)
+                self._afterwards.callback(_forget_buffer, each)
             else:
-                state.undo(each)
+                state.restore(each.holder)
             if id(each.old) in weights and isinstance(each.old, torch.nn.Parameter):
                 self._to_parameters.append(each)
             elif not all(id(tensor) in weights for tensor in tensors_in(each.new)):  # as an RNN lists its parameters
@@ -84,7 +85,7 @@ class Assignments:
             if not read.isdisjoint(map(id, tensors_in(each.old))):
                 raise StepwellError(f"the program keeps state in '{each.name}', which no trace can follow; {_ADVICE}")
         for each in self._others[:1]:
-            warnings.warn(f"compiled calls will not set '{each.name}'; {_ADVICE}", stacklevel=2)
+            warnings.warn(f"compiled calls will not set '{each.name}'; if that matters, {_ADVICE}", stacklevel=2)
         for each in self._to_inputs[:1]:
             advice = "return the new tensor, or copy_ it into the old one"
             warnings.warn(f"compiled calls will not set '{each.name}' in their inputs; {advice}", stacklevel=2)
@@ -102,6 +103,11 @@ class Assignments:
             places = [position for position, tensor in enumerate(dense) if tensor is buffer]
             if places and (may_repeat_places(buffer.shape, buffer.stride()) or find_overlap(dense, places)):
                 raise StepwellError(f"the program assigns to the buffer '{name}', which shares memory; clone it first")
+
+
+def _forget_buffer(assignment: Assignment) -> None:
+    if assignment.holder.get(assignment.key) is assignment.new:
+        assignment.holder[assignment.key] = assignment.old
 
 
 def _keep_old_values(exported: ExportedProgram, rebound: set[str]) -> None:

@@ -23,6 +23,7 @@ _INDEX_BY_VECTORS = "in a scan's combine, index by `i[None]`, since a 0-d `i` is
 _ADVICE = {  # by a phrase in PyTorch's error
     "guard on data-dependent": "to branch on a tensor's value use torch.cond, and to assume something torch._check",
     "missing nn_module_stack": "if the program assigns an input to a buffer, assign its clone",
+    "transformers.cache_utils": "call the model with use_cache=False, or return only tensors",
     "flex_attention.BlockMask": "a function can capture a BlockMask, or take its tensors, but not take it whole",
     **dict.fromkeys(("Pending unbacked symbols", "Could not extract specialized integer"), _INDEX_BY_VECTORS),
 }
