@@ -80,6 +80,8 @@ def cases():
     for backend in ("triton", "cutedsl"):
         yield from ((f"{name} in {backend}", *rest) for name, *rest in cases_of_either_back_end(backend))
     yield "long rows that are not aligned", "loop", lambda x: x.sum(1), (halves(270, 40_001),), {}
+    few_queries = halves(1, 2, 3, 64), halves(1, 2, 1100, 64)
+    yield "attention in splits", "block", lambda q, x: flex_attention(q, x, x), few_queries, {"backend": "triton"}
     yield "template", "template", *example("softmax_template")["program"](), {}
     yield from scans_and_scatters()
     yield from products()
