@@ -7,15 +7,21 @@ import tempfile
 from triton import knobs
 
 
-def main_loop(cubin):
-    """The instructions of the longest loop."""
+def _listing(cubin, flag):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        listing = subprocess.run([knobs.nvidia.cuobjdump.path, "-sass", file.name], capture_output=True, text=True)
-    code = [
-        (int(address, 16), text) for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?)\s*;", listing.stdout)
-    ]
+        return subprocess.run([knobs.nvidia.cuobjdump.path, flag, file.name], capture_output=True, text=True).stdout
+
+
+def spilled_bytes(cubin):
+    return int(re.search(r"STACK:(\d+)", _listing(cubin, "-res-usage"))[1])
+
+
+def main_loop(cubin):
+    """The instructions of the longest loop."""
+    lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?)\s*;", _listing(cubin, "-sass"))
+    code = [(int(address, 16), text) for address, text in lines]
     jumps = [(int(found[1], 16), end) for end, text in code if (found := re.search(r"BRA.*0x([0-9a-f]+)", text))]
     start, end = max(jumps, key=lambda jump: jump[1] - jump[0])
     return [text for address, text in code if start <= address <= end]

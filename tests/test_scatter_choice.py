@@ -4,6 +4,7 @@ import pytest
 import stepwell
 import torch
 from harness import DEVICE, check
+from sass import spilled_bytes
 from stepwell.dialects import host, prim
 from stepwell.dialects.text import parse_module, print_module
 from stepwell.ir.remarks import collect_remarks
@@ -51,6 +52,16 @@ def test_short_rows_get_the_strategy_that_was_timed_as_fastest(rows, width, is_s
     index = torch.arange(count) * rows // count if is_sorted else torch.multinomial(skewed, count, replacement=True)
     inputs = *inputs_for(rows, index, width)[:2], torch.empty(count, width, device=DEVICE)
     assert strategy_of(stepwell.compile(accumulate, inputs)) == expected
+
+
+def test_sorted_messages_of_a_graph_spill_no_registers():
+    def aggregate(x, source, target, weight):
+        return torch.zeros_like(x).index_add(0, target, x[source] * weight[:, None])
+
+    inputs = torch.empty(2**17, 64), *torch.zeros(2, 2**20, dtype=torch.int64), torch.empty(2**20)
+    compiled = stepwell.compile(aggregate, inputs, deterministic=True)
+    built = zip(compiled.report.kernels, compiled.build(90))
+    assert [spilled_bytes(binary.cubin) for kernel, binary in built if kernel.strategy == "serial"] == [0]
 
 
 def test_a_histogram_goes_to_shared_memory_only_where_cutedsl_may_be_used():

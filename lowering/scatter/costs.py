@@ -81,7 +81,8 @@ class Costs:
 
         self.local_sort_bytes, self.sort_bytes = 8 * self.count, 40 * self.count
         self.fits_in_bins = padded(self.target_bytes) <= bytes_for_bins(target.capability)
-        self.run = self._longest_run()
+        self.run = self._longest_run(self.profile.crowded)
+        self.sorted_run = self._longest_run(0)  # a whole sort leaves so few atomics that more blocks matter more
 
     def __str__(self) -> str:
         hottest = f"{self.profile.hottest:.1%} {'' if self.is_measured else 'assumed '}in the busiest"
@@ -114,8 +115,8 @@ class Costs:
     def sort(self) -> float:
         # A short read brings more along, which is wasted unless its neighbours have the same key.
         wasted = self.count * self.short_reads * 2 * _SECTOR * self.profile.distinct[0]
-        kept = min(self.profile.distinct[-1] + 1 / self.run, 1)
-        time = _LAUNCH + self._kernel(kept, self.profile.crowded / self.run, self._scanning_sorted, wasted)
+        kept = min(self.profile.distinct[-1] + 1 / self.sorted_run, 1)
+        time = _LAUNCH + self._kernel(kept, self.profile.crowded / self.sorted_run, self._scanning_sorted, wasted)
         if self.has_constant_keys:
             return time
         key_bytes = 1 if self.rows < 255 else 2 if self.rows < 65535 else 4
@@ -173,12 +174,12 @@ class Costs:
             return _GATHERING * self._issuing(values / _WARP * (_BLOCK_SCAN_KEY + _BLOCK_SCAN_VALUE))
         return _GATHERING * self._scanning
 
-    def _longest_run(self) -> int:
+    def _longest_run(self, crowded: float) -> int:
         """A block takes a whole run. There should be 64 for each processor, unless their atomics would then queue."""
         if self.is_narrow:
             longest = min(1024 if self.width == 1 else LONGEST_BLOCK_COLUMN, self.count)
         else:
             steps = int(self._serial_steps) // self.target.processors
-            to_keep_up = int(8 * self._queued(self.profile.crowded) * _STREAMED_BYTES / max(self.read_bytes, 1))
+            to_keep_up = int(8 * self._queued(crowded) * _STREAMED_BYTES / max(self.read_bytes, 1))
             longest = max(min(steps // 64, 128), min(to_keep_up, steps // 32, 512))
         return max(next_power_of_two(longest), 16)

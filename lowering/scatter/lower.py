@@ -39,7 +39,8 @@ class LowerScatter(ModulePass):
                 remark(self.name, "bins need CuteDSL, so this scatter uses plain atomics", source_of(scatter))
                 scatter.strategy = "atomics"
             if scatter.strategy == "deterministic":
-                writes.replace_by(runs.write_in_order(writes, runs.sorted_whole(writes), Costs(writes, target).run))
+                longest = Costs(writes, target).sorted_run
+                writes.replace_by(runs.write_in_order(writes, runs.sorted_whole(writes), longest))
             elif scatter.combine != "set":
                 _lower_to_atomics(_on_integers(writes), op)
         for block in filter(None, blocks):
@@ -60,7 +61,9 @@ def _lower_to_atomics(writes: Writes, module: ModuleOp) -> None:
         case _:
             scatter.profile = None  # so that equal kernels look equal
             return None
-    return writes.replace_by(runs.write_runs(writes, ordered, Costs(writes, target).run))
+    costs = Costs(writes, target)
+    longest = costs.sorted_run if scatter.strategy == "sort" else costs.run
+    return writes.replace_by(runs.write_runs(writes, ordered, longest))
 
 
 def _on_integers(writes: Writes) -> Writes:

@@ -6,15 +6,16 @@ from xdsl.ir import Block, Operation
 
 from ...dialects import prim
 from ...ir.ranges import exact_quotient
-from ...ir.symbolic import Size, product
+from ...ir.symbolic import Size, free_symbols, product
 from ...ir.types import shape_of, type_of
-from ..accesses import ROW
+from ..accesses import ALONG, ROW
 from ..heuristics import BANKS, NARROWEST_SERIAL, SERIAL_COLUMNS, bins_held, bytes_for_bins, next_power_of_two, padded
 from ..scatter.writes import columns_of
 from .choice import Choice, Workload, clamp, warps_for
 
 _FEWEST_STEPS, _MOST_STEPS = 8, 32  # of a serial scan, whose loads are in flight together
-_BYTES_IN_FLIGHT = 128  # for each column; more would spill registers
+_BYTES_IN_FLIGHT = 1024  # for each thread; more would spill registers
+_THREAD_COLUMNS = SERIAL_COLUMNS // 32
 _LONGEST_SERIAL = 1024
 
 
@@ -55,8 +56,12 @@ def _steps_in_flight(work: Workload) -> int:
     trips: dict[Operation | Block, int] = {}
     for op in work.kernel.block.ops:
         trips[op] = max((trips.get(value.owner, 0) for value in op.operands), default=0) + isinstance(op, prim.GatherOp)
-    rows = [access for access in work.accesses if not access.is_store and work.is_contiguous(access, ROW)]
-    room = _BYTES_IN_FLIGHT // next_power_of_two(sum(access.type.dtype.itemsize for access in rows) or 1)
+    loads = [access for access in work.accesses if not access.is_store]
+    rows = [access.type for access in loads if work.is_contiguous(access, ROW)]
+    # Keys, places and weights. Neighbouring steps share their loads of the keys.
+    numbers = {(each.type, ALONG in free_symbols(each.offset)) for each in loads if not work.is_contiguous(each, ROW)}
+    held = [*rows * _THREAD_COLUMNS, *(type_ for type_, _ in numbers)]
+    room = _BYTES_IN_FLIGHT // next_power_of_two(sum(type_.dtype.itemsize for type_ in held) or 1)
     return clamp(min(_FEWEST_STEPS << max(trips.values()), room), _FEWEST_STEPS, _MOST_STEPS)
 
 
