@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from harness import DEVICE, check, forcing, on_device
 from torch._higher_order_ops import while_loop
 from torch.export import Dim
+from torch.fx.experimental.proxy_tensor import make_fx
 
 ROWS, COLUMNS = Dim("rows"), Dim("columns")
 
@@ -272,10 +273,20 @@ def test_arithmetic_on_a_dynamic_integer_may_pass_64_bits():
 def test_a_dynamic_size_may_be_an_ops_number():
     def program(x, at):
         count = x.shape[0]
-        falling = torch.arange(count, 0, -1.0, dtype=torch.long, device=x.device)
+        falling = torch.arange(count, 0, -1, device=x.device)
         return falling, x.scatter(0, at, count), x.index_fill(0, at, count), torch.histc(x * 4, 5, 0, count)
 
     at, sizes = torch.tensor([1]), ({0: torch.export.Dim.DYNAMIC}, None)
     check(
         program, torch.rand(9), at, also=[(torch.rand(5), at)], dynamic_shapes=sizes, fallbacks=["aten.histc.default"]
     )
+
+
+def test_a_dynamic_size_may_start_a_range_with_a_float_step():
+    def falling(x):
+        return torch.arange(x.shape[0], 0, -1.0, dtype=torch.long, device=x.device)
+
+    # PyTorch 2.16 traces the length as a quotient of floats. The IR's sizes are integer arithmetic, so eager finds it.
+    traced = make_fx(falling, tracing_mode="symbolic")(torch.rand(9)).print_readable(print_output=False)
+    fallbacks = ["aten.arange.start_step"] if "FloatTrueDiv" in traced else []
+    check(falling, torch.rand(9), also=[(torch.rand(5),)], dynamic_shapes=({0: Dim.DYNAMIC},), fallbacks=fallbacks)
