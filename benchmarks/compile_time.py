@@ -6,8 +6,11 @@ The graph is built as FX nodes, so torch.export's own time is left out, and so i
 """
 
 import argparse
+import os
 import random
+import tempfile
 import time
+from unittest.mock import patch
 
 import stepwell
 import torch
@@ -51,10 +54,11 @@ def generate(nodes, seed=0):
 
 
 def measure(nodes):
-    """Seconds by step, and the number of distinct kernels."""
-    graph, start = generate(nodes), time.perf_counter()
-    report = stepwell.compile(graph, strict=True).report
-    total = time.perf_counter() - start
+    """Seconds by step, and the number of distinct kernels. The cache is empty, since a cached program runs no pass."""
+    with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, STEPWELL_CACHE_DIR=folder):
+        graph, start = generate(nodes), time.perf_counter()
+        report = stepwell.compile(graph, strict=True).report
+        total = time.perf_counter() - start
     return report.timings | {"other": total - sum(report.timings.values()), "total": total}, len(report.kernels)
 
 

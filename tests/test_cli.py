@@ -218,6 +218,12 @@ def test_every_workload_has_a_target(monkeypatch):
     assert [name for name, target in read_targets().items() if len(target) == 1] == list(WORKLOADS)
 
 
+def test_compile_time_is_not_that_of_a_cached_program():
+    measure = runpy.run_path(str(ROOT / "benchmarks/compile_time.py"))["measure"]
+    (first, _), (again, _) = measure(101), measure(101)  # a program under 100 ops is never cached
+    assert "fuse" in first and "fuse" in again
+
+
 def test_a_sweep_is_drawn_with_the_curves_that_it_has(tmp_path):
     points = [{"elements": 2**power, "ms": {"Stepwell": 0.02, "copy": 0.01}} for power in (10, 11, 12)]
     (tmp_path / "sweep.json").write_text(json.dumps({"machine": {"device": "<a GPU>"}, "points": points}))
