@@ -6,7 +6,7 @@ imports no back end.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..ir.dtypes import DType
@@ -159,7 +159,7 @@ _SPECS = [
     # For such a sum: the result is within 2^-22 or 2 ulp, whichever is more.
     _approximation("log2_of_sum", "log2", "lg2"),
     _library("exp", cost=8),
-    _library("rsqrt", cost=4),
+    replace(_library("rsqrt", cost=4), triton={"f32": "rsqrt(a)", "f64": "libdevice.rsqrt(a)"}),
     *map(_library, ("expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "erfinv", "lgamma")),
     *map(_library, ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh")),
     *(_library(name, f"special.bessel_{name}", cost=60) for name in ("j0", "j1", "y0", "y1")),

@@ -93,3 +93,10 @@ def test_one_build_serves_short_and_long_rows():
 def test_a_split_reduction_serves_other_sizes():
     also = [(torch.randint(99, (size,)),) for size in (0, 1, 1000)]
     check(lambda x: x.sum(), torch.randint(99, (100_000,)), also=also, dynamic_shapes=({0: Dim("n")},))
+
+
+def test_a_norm_does_not_link_libdevice():
+    """Triton holds the GIL while it links, so a model's many norms would be built one after another."""
+    compiled = check(lambda x: torch.nn.functional.layer_norm(x, (40,)), torch.randn(5, 40), backend="triton")
+    (kernel,) = compiled.report.kernels
+    assert "rsqrt(" in kernel.source and "import libdevice" not in kernel.source

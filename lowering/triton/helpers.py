@@ -12,6 +12,12 @@ def exp2_flushed(x):
 def log2_of_sum(x):
     return tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
 """,
+    "rsqrt": '''
+@triton.jit
+def rsqrt(x):
+    """The instruction that libdevice has for this. To link that library would hold up all other builds."""
+    return tl.inline_asm_elementwise("rsqrt.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+''',
     "hold_runs": '''
 @triton.jit
 def hold_runs(pointer, size: tl.constexpr, narrow: tl.constexpr):
