@@ -109,6 +109,13 @@ def free_symbols(*values: Size) -> set[Size]:
     return {found for value in values if is_symbolic(value) for found in value.free_symbols}
 
 
+def divisors_in(value: Size) -> list[Size]:
+    """What an expression or a condition divides by, each before those whose values need it."""
+    if not is_symbolic(value):
+        return []
+    return [plain(part.args[1]) for part in sympy.postorder_traversal(value) if isinstance(part, FloorDiv | Mod)]
+
+
 def substitute(value: Size, replacements: Mapping[Size, Size]) -> Size:
     if not is_symbolic(value):
         return value

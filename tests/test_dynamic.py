@@ -182,6 +182,45 @@ def test_a_dynamic_size_that_is_too_small_is_refused(name):
         compiled(*on_device([torch.randn(2, width)]))
 
 
+DIVIDING = {
+    "an operand": (lambda x, y: x * (30 // y.size(0)), "divides by a size that is 0"),
+    "a remainder": (lambda x, y: x * (x.size(0) % y.size(0)), "divides by a size that is 0"),
+    "an index in a kernel": (lambda x, y: x.roll(30 // y.size(0)), "divides by a size that is 0"),
+    "a returned number": (lambda x, y: (x + 1, x.size(0) // y.size(0)), "divides by a size that is 0"),
+    "a step": (
+        lambda x, y: torch.arange(0, 99, y.size(0), device=x.device).sum(),
+        "traced for a longer|traced assuming",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", DIVIDING)
+def test_a_division_by_a_size_of_zero_is_refused(name):
+    program, message = DIVIDING[name]
+    also, shapes = [(torch.randn(13), torch.randn(5))], ({0: ROWS}, {0: Dim("divisor", max=16)})
+    compiled = check(program, torch.randn(12), torch.randn(4), also=also, dynamic_shapes=shapes)
+    empty = on_device([torch.randn(12), torch.randn(0)])
+    with pytest.raises((ZeroDivisionError, RuntimeError)):
+        program(*empty)
+    with pytest.raises(stepwell.StepwellError, match=message):
+        compiled(*empty)
+
+
+def test_a_guard_that_would_divide_by_zero_does_not_hold():
+    def program(x, y):
+        return (y[:, None] * x).reshape(x.size(0), y.size(0)) + 1
+
+    compiled = check(program, torch.randn(12), torch.randn(4), dynamic_shapes=({0: ROWS}, {0: COLUMNS}))
+    with pytest.raises(stepwell.StepwellError, match="traced assuming"):
+        compiled(*on_device([torch.randn(0), torch.randn(4)]))
+
+
+def test_a_divisor_that_cannot_be_zero_is_not_guarded():
+    shapes = {0: ROWS}, {0: Dim("columns", min=1)}
+    compiled = check(DIVIDING["an operand"][0], torch.randn(12), torch.randn(4), dynamic_shapes=shapes)
+    assert "divides by" not in compiled.compiled.host_source
+
+
 def test_a_diagonal_that_was_traced_with_one_element_is_not_read_from_nothing():
     compiled = check(lambda x: x.diag(-1), torch.randn(2, 9), dynamic_shapes=({1: Dim("width")},))
     with pytest.raises(stepwell.StepwellError, match="too small"):

@@ -1,6 +1,6 @@
 """Translating the nodes of an FX graph into `aten.call` ops."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -18,7 +18,7 @@ from ...ir.builder import Builder
 from ...ir.errors import StepwellError
 from ...ir.literals import PROGRAM_DEVICE, Named, Ref, leaves, map_leaves
 from ...ir.op import name_value
-from ...ir.symbolic import Size, compare
+from ...ir.symbolic import Size, compare, divisors_in, is_symbolic
 from ...ir.types import NumberType, sizes_in, tensor_type, type_of
 from .arguments import GETITEM, callee_name, element_type, literal
 from .assumptions import assumed_by
@@ -29,6 +29,7 @@ from .sizes import Sizes, expression_of, is_size
 
 _DROPPED = ("aten._assert_tensor_metadata.", "aten.sym_constrain_range", "prims._make_token.", "prims._sink_tokens.")
 _SIZE_QUERIES = ("aten.sym_size.", "aten.sym_numel.", "aten.sym_stride.")
+_DIVISIONS = ("number.floordiv", "number.mod")
 _OPAQUE = NumberType(None)
 
 
@@ -46,6 +47,7 @@ class GraphImporter:
         self.values: dict[Node, Any] = {}
         self._revealed: dict[SSAValue, set[int]] = {}  # for results of data-dependent shape: the dimensions that bind
         self._guarded_extents: set[Size] = set()
+        self._guarded_divisors: set[Size] = set()
         self._lowering: set[Any] = set()  # the ops whose lowerings this block is part of, and may itself call
 
     def type_for(self, example: Any) -> Attribute:
@@ -106,7 +108,17 @@ class GraphImporter:
             self.call("aten._assert_scalar.default", [condition, message], {}, [])
         elif condition is not True:
             condition = compare("ne", condition, 0) if is_size(condition) else condition
+            self.guard_divisors(divisors_in(condition), message)
             self.builder.add(host.GuardOp.make(condition=condition, message=message))
+
+    def guard_divisors(self, divisors: Iterable[Size], message: str) -> None:
+        """Tracing takes a size to be at least 2, so it divides freely. In a kernel, dividing by 0 raises nothing."""
+        for divisor in filter(is_symbolic, divisors):
+            if divisor not in self._guarded_divisors:
+                self._guarded_divisors.add(divisor)
+                low, high = self.sizes.ranges().bounds(divisor)
+                if low <= 0 <= high:
+                    self.guard(compare("ne", divisor, 0), message)
 
     def call(
         self, callee: str, args: Sequence[Any], kwargs: dict[str, Any], results: Sequence[Attribute]
@@ -187,6 +199,8 @@ class GraphImporter:
             args[0] = PROGRAM_DEVICE
         if callee == "aten._assert_scalar.default":
             return self.guard(*args, *kwargs.values())
+        if callee in _DIVISIONS and is_size(args[1]):
+            self.guard_divisors([args[1]], "the program divides by a size that is 0")
         is_arithmetic = callee.startswith(("number.", *_SIZE_QUERIES)) and not self._reads_unchecked_size(callee, args)
         if is_arithmetic and (folded := self._fold(example)) is not None:
             return folded
@@ -239,6 +253,7 @@ class GraphImporter:
         for extent in map(self.sizes.known, traced):
             if extent is not None and extent not in self._guarded_extents:
                 self._guarded_extents.add(extent)
+                self.guard_divisors(divisors_in(extent), _too_short(callee))
                 if not self.sizes.ranges().proves_le(0, extent):
                     self.guard(compare("ge", extent, 0), _too_short(callee))
 

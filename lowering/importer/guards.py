@@ -50,22 +50,24 @@ def import_guard(code: str, parameters: dict[str, Any], importer: GraphImporter)
     if _ABOUT_LAYOUT.search(code):
         return  # the types of the inputs state their layout
     readable = re.sub(r"\bL\['(\w+)'\]", r"\1", code)
+    message = f"the program was traced assuming {readable}"
     try:
-        condition = _Translator(parameters, importer).visit(ast.parse(code.strip(), mode="eval").body)
+        condition = _Translator(parameters, importer, message).visit(ast.parse(code.strip(), mode="eval").body)
         if isinstance(condition, dict | tuple | list | str):
             raise ValueError(code)
     except (SyntaxError, LookupError, TypeError, ValueError, AssertionError, RecursionError, MemoryError):
         raise StepwellError(f"the program was traced assuming {readable:.500}, which cannot be checked") from None
     importer.sizes.note_guard(condition)
-    importer.guard(condition, f"the program was traced assuming {readable}")
+    importer.guard(condition, message)
 
 
 class _Translator:
     """Gives a size or a condition where one can say it, and otherwise emits calls that compute the number."""
 
-    def __init__(self, parameters: dict[str, Any], importer: GraphImporter) -> None:
+    def __init__(self, parameters: dict[str, Any], importer: GraphImporter, message: str) -> None:
         self.parameters = parameters
         self.importer = importer
+        self.message = message
 
     def visit(self, node: ast.expr) -> Any:
         match node:
@@ -110,6 +112,8 @@ class _Translator:
             raise ValueError(name)
         for size in filter(is_size, arguments):
             symbolic.check_integers(size)
+        if name in ("floordiv", "mod") and is_size(arguments[1]):
+            self.importer.guard_divisors([arguments[1]], self.message)
         if all(map(is_size, arguments)):
             if name in _ON_SIZES:
                 return _ON_SIZES[name](*arguments)
