@@ -227,6 +227,23 @@ def test_a_diagonal_that_was_traced_with_one_element_is_not_read_from_nothing():
         compiled(torch.randn(2, 0, device=DEVICE))
 
 
+@pytest.mark.parametrize(
+    ("use", "fallbacks"),
+    [
+        (lambda x: x.add_(x.clone()), []),
+        (lambda x: torch.add(x.clone(), 1, out=x), []),
+        (lambda x: x.polygamma_(2), ["aten.polygamma_.default"]),
+        (lambda x: torch.cond(x.sum() > 0, lambda x: x + 1, lambda x: x * 2, (x,)), []),
+    ],
+)
+def test_a_narrowed_length_may_be_traced_as_a_formula(use, fallbacks):
+    def program(x):
+        rows = x.nonzero().flatten()[:, None] + 0.5
+        return use(rows.narrow(0, 1, 2)), rows  # traced with 3 - min(1, 2 * u0) rows
+
+    check(program, torch.ones(3, 3), also=[(torch.eye(3),)], fallbacks=fallbacks)
+
+
 def test_the_maximum_of_an_empty_selection_is_refused():
     compiled = check(lambda x: x[x > 0].max(), torch.tensor([1.0, -2.0, 3.0]))
     with pytest.raises(stepwell.StepwellError, match="no maximum"):

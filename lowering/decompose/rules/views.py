@@ -205,7 +205,11 @@ def _slice(call: Call, x: Alias, dim: int, start: Size | None, end: Size | None,
 
 @view_rule("narrow.default")
 def _narrow(call: Call, x: Alias, dim: int, start: Size, length: Size) -> Alias:
-    return _stretch(x, x.axis(dim), wrap(call.graph, start, x.shape[dim]), length)
+    dim = x.axis(dim)
+    traced = call.shape[dim]  # later ops have this spelling, which may clamp the length as a slice's does
+    if not call.graph.ranges.proves_equal(traced, length):
+        call.graph.guard(compare("eq", traced, length), "a tensor is too small for this op")
+    return _stretch(x, dim, wrap(call.graph, start, x.shape[dim]), traced)
 
 
 @view_rule("select")
