@@ -1,4 +1,4 @@
-"""Building kernels side by side. Threads suffice, because LLVM and ptxas run without the GIL."""
+"""Building kernels side by side. In threads, since LLVM and ptxas run without the GIL; linking libdevice holds it."""
 
 import gc
 import os

@@ -98,7 +98,7 @@ def _call_of(scope: Scope, op: AtenCallOp) -> Call:
     if not all(isinstance(type_, TensorType) for type_ in op.result_types):
         raise Unsupported("it gives a Python number")
     if scope.reveals_size(op):
-        raise Unsupported("the size of its result depends on the data")
+        raise Unsupported("the size of its result is known only once it has run")
     return Call(scope.graph, tuple(map(type_of, op.results)))
 
 
