@@ -23,6 +23,8 @@ tree_unflatten = pytree.tree_unflatten
 tree_map_only = pytree.tree_map_only
 is_view = torch.Tensor._is_view
 is_under_torch_func = torch._C._are_functorch_transforms_active
+# The functions that stand between a traced program's `max(n, 1)` or `sym_int(n > 1)` and the method of its operand.
+RELAYS = ("_tensor_min_max", "sym_min", "sym_max", "sym_int", "handle_torch_function", "__torch_function__")
 
 
 def schema_of(op: Any) -> Any:

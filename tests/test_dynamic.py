@@ -1,5 +1,7 @@
 """One build for many sizes, sizes that depend on data, and control flow."""
 
+from types import FunctionType
+
 import pytest
 import stepwell
 import torch
@@ -219,6 +221,72 @@ def test_a_divisor_that_cannot_be_zero_is_not_guarded():
     shapes = {0: ROWS}, {0: Dim("columns", min=1)}
     compiled = check(DIVIDING["an operand"][0], torch.randn(12), torch.randn(4), dynamic_shapes=shapes)
     assert "divides by" not in compiled.compiled.host_source
+
+
+SLICING = {  # a program, and the greatest length of `y` at which its traced result is not eager's
+    "an end from the end": (lambda x, y: x[: -y.size(0)] + 1, 0),
+    "a step": (lambda x, y: x[1 : -y.size(0) : 2] + 1, 0),
+    "only its length": (lambda x, y: x + x[: -y.size(0)].size(0), 0),
+    "a write": (lambda x, y: x[: -y.size(0)].zero_(), 0),
+    "an end past the end": (lambda x, y: x[: 20 * y.size(0)] + 1, 0),
+    "an empty copy": (lambda x, y: torch.slice_copy(y[:, None][:, :0], 0, 0, 2), 1),
+}
+
+
+@pytest.mark.parametrize("name", SLICING)
+def test_a_slice_whose_traced_length_is_not_eagers_is_refused(name):
+    program, length = SLICING[name]
+    also, shapes = [(torch.randn(20), torch.randn(length + 1))], (None, {0: Dim("length", max=8)})
+    compiled = check(program, torch.randn(20), torch.randn(4), also=also, dynamic_shapes=shapes)
+    with pytest.raises(stepwell.StepwellError, match="traced for a longer"):
+        compiled(*on_device([torch.randn(20), torch.randn(length)]))
+
+
+TESTING = {  # a number from a size, and the greatest size at which tracing has it wrong
+    "max": (lambda n: max(n, 1), 0),
+    "max of a list": (lambda n: max([1, n]), 0),
+    "abs": (lambda n: abs(1 - n), 0),
+    "a comparison": (lambda n: n > 0, 0),
+    "a comparison as an integer": (lambda n: int(n > 1), 1),
+    "a branch": (lambda n: 5 if n == 1 else 7, 1),
+    "truth": (lambda n: n or 9, 0),
+    "floats": (lambda n: 5 if n / 2 > 0.7 else 7, 1),
+}
+
+
+@pytest.mark.parametrize("name", TESTING)
+def test_a_size_that_would_answer_a_test_otherwise_is_refused(name):
+    number, size = TESTING[name]
+    compiled = check(
+        lambda x: x.sum() + number(x.size(0)), torch.randn(6), also=matrices(size + 1), dynamic_shapes=({0: ROWS},)
+    )
+    with pytest.raises(stepwell.StepwellError, match="tests a size"):
+        compiled(*on_device([torch.randn(size)]))
+
+
+@pytest.mark.parametrize("name", ["abs", "a comparison"])
+def test_arithmetic_that_an_export_has_simplified_is_guarded(name):
+    module = torch.nn.Module()
+    module.forward = lambda x: x.sum() + TESTING[name][0](x.size(0))
+    compiled = stepwell.compile(torch.export.export(module, (torch.ones(6),), dynamic_shapes=({0: ROWS},)))
+    assert compiled(torch.ones(1)) == module(torch.ones(1))
+    with pytest.raises(stepwell.StepwellError, match="tests a size"):
+        compiled(torch.ones(0))
+
+
+def test_a_test_that_is_left_to_run_time_is_not_guarded():
+    def program(x):
+        return torch.cond(x.size(0) == 1, lambda x: x + 1, lambda x: x - 1, (x,)), x + min(x.size(0), 2)
+
+    check(program, torch.randn(6), also=matrices(0, 1), dynamic_shapes=({0: ROWS},))
+
+
+def test_a_librarys_shortcut_for_a_batch_of_one_is_not_guarded():
+    def library(x):
+        return x * 2 if x.size(0) == 1 else x + x
+
+    installed = FunctionType(library.__code__, {"__name__": "numpy"})
+    check(lambda x: installed(x), torch.randn(6), also=matrices(1), dynamic_shapes=({0: ROWS},))
 
 
 def test_a_diagonal_that_was_traced_with_one_element_is_not_read_from_nothing():

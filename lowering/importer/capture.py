@@ -16,6 +16,7 @@ from .locations import innermost
 from .mistyped import is_mistyped
 from .program import Inputs
 from .quiet import summary
+from .size_tests import SizeTest
 from .trace import Trace, trace_of_export, trace_of_graph
 from .tracing import export_faithfully
 
@@ -45,7 +46,9 @@ def capture(program: Any, inputs: Inputs | None, dynamic_shapes: Any) -> Trace:
     if inputs is None:
         name = getattr(program, "__name__", type(program).__name__)
         raise StepwellError(f"example inputs are needed to trace {name}")
-    trace = trace_of_export(exported := _export(program, inputs, dynamic_shapes))
+    exported, size_tests = _export(program, inputs, dynamic_shapes)
+    trace = trace_of_export(exported)
+    trace.size_tests = size_tests
     if trace.graph_module is exported.graph_module:  # or it was traced again, which recorded the casts
         devices = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
         trace.autocast = {device: torch.get_autocast_dtype(device) for device in devices}
@@ -80,7 +83,7 @@ def _was_traced_for(trace: Trace, inputs: Inputs) -> bool:
     )
 
 
-def _export(program: Any, inputs: Inputs, dynamic_shapes: Any) -> ExportedProgram:
+def _export(program: Any, inputs: Inputs, dynamic_shapes: Any) -> tuple[ExportedProgram, list[SizeTest]]:
     module = program if isinstance(program, torch.nn.Module) else _as_module(program)
     if not _has_signature(program) and isinstance(dynamic_shapes, tuple | list):
         dynamic_shapes = (tuple(dynamic_shapes),)  # all of them go to *args

@@ -21,7 +21,7 @@ from ...ir.op import name_value
 from ...ir.symbolic import Size, compare, divisors_in, is_symbolic
 from ...ir.types import NumberType, sizes_in, tensor_type, type_of
 from .arguments import GETITEM, callee_name, element_type, literal
-from .assumptions import assumed_by
+from .assumptions import TESTS_A_SIZE, assumed_by_arithmetic, assumed_by_op
 from .attention import differentiated_by, fixed_block_size, with_eager_types
 from .custom_ops import LOWERINGS, trace_lowering
 from .locations import location_of
@@ -202,16 +202,19 @@ class GraphImporter:
         if callee in _DIVISIONS and is_size(args[1]):
             self.guard_divisors([args[1]], "the program divides by a size that is 0")
         is_arithmetic = callee.startswith(("number.", *_SIZE_QUERIES)) and not self._reads_unchecked_size(callee, args)
-        if is_arithmetic and (folded := self._fold(example)) is not None:
+        if is_arithmetic and (folded := self.fold(example)) is not None:
+            for condition in assumed_by_arithmetic(callee.split(".")[1], args, folded, self.sizes.ranges()):
+                self.guard(condition, TESTS_A_SIZE)
             return folded
         if example is None and node.users:
             raise StepwellError(f"the graph does not record what its node '{node.name}' returns")
         result = self._emit(node, callee, args, kwargs, example)
-        for condition in assumed_by(callee, args, kwargs, result, self.sizes):
+        for condition in assumed_by_op(callee, args, kwargs, result, self.sizes.ranges()):
             self.guard(condition, _too_short(callee))
         return result
 
-    def _fold(self, example: Any) -> Any:
+    def fold(self, example: Any) -> Any:
+        """A traced number as a constant, a size or a condition, if it can be written so."""
         if isinstance(example, torch.SymBool):
             return self.sizes.condition(expression_of(example))
         if isinstance(example, torch.SymInt):

@@ -25,5 +25,8 @@ def innermost(frames: Sequence[tuple[str, int]]) -> tuple[str, int] | None:
 
 @lru_cache(maxsize=4096)
 def location_of(stack_trace: str | None) -> FileLineColLoc | None:
-    frame = innermost([(file, int(line)) for file, line in _FRAME.findall(stack_trace or "")])
+    return location_at(innermost([(file, int(line)) for file, line in _FRAME.findall(stack_trace or "")]))
+
+
+def location_at(frame: tuple[str, int] | None) -> FileLineColLoc | None:
     return frame and FileLineColLoc(StringAttr(frame[0]), IntAttr(frame[1]), IntAttr(0))

@@ -14,12 +14,15 @@ from ...ir.builder import terminator
 from ...ir.errors import StepwellError
 from ...ir.literals import Ref, leaves
 from ...ir.op import name_value
+from ...ir.symbolic import Condition
 from ..decompose.autocast import resolve_autocast
 from .arguments import element_type, literal
+from .assumptions import TESTS_A_SIZE, assumed_by_arithmetic, assumed_of
 from .containers import nest, rebuilder
 from .graph import GraphImporter
 from .guards import import_guard
 from .hooks import outline_hooks
+from .locations import location_at
 from .program import Program
 from .sizes import Sizes
 from .trace import Trace, parameters
@@ -54,6 +57,7 @@ def import_trace(trace: Trace) -> Program:
             importer.values[node] = importer.held(node, *trace.weights[node])
     inputs = _import_inputs(trace, importer)
     _import_guards(trace, importer)
+    _import_size_tests(trace, importer)
     importer.run(trace.graph_module)
     for target, value in map(importer.value_of, trace.mutations):
         importer.call("aten.copy_.default", [target, value], {}, [target.type])
@@ -117,6 +121,25 @@ def _import_inputs(trace: Trace, importer: GraphImporter) -> list[Any]:
             importer.values[node] = literal(value, importer.device)
             inputs.append(importer.values[node])
     return inputs
+
+
+def _import_size_tests(trace: Trace, importer: GraphImporter) -> None:
+    outer, sizes = importer.builder.location, importer.sizes
+    guarded: set[Condition] = set()
+    for test in trace.size_tests:
+        *operands, result = parts = [importer.fold(part) for part in (*test.operands, test.result)]
+        if any(part is None or isinstance(part, float) for part in parts):
+            conditions = assumed_of(
+                (found for part in test.operands for found in sizes.symbols_in(part)), sizes.ranges()
+            )
+        else:
+            conditions = assumed_by_arithmetic(test.name, operands, result, sizes.ranges())
+        for condition in conditions:
+            if condition not in guarded:  # each layer of a model makes the same tests
+                guarded.add(condition)
+                importer.builder.location = location_at(test.line)
+                importer.guard(condition, TESTS_A_SIZE)
+    importer.builder.location = outer
 
 
 def _import_guards(trace: Trace, importer: GraphImporter) -> None:

@@ -94,14 +94,14 @@ def _may_hold_state(value: Any) -> bool:
     if _is(value, Module | MethodType | classmethod | staticmethod | property):
         return True
     if _is(value, type):
-        return not _is_installed(str(value.__module__))
+        return not is_installed(str(value.__module__))  # to follow a library's classes and globals would take a second
     is_plain_object = not _is(value, ModuleType) and str(type(value).__module__).partition(".")[0] not in _OPAQUE
     return is_plain_object or _is(value, FunctionType)
 
 
 @lru_cache(maxsize=4096)
-def _is_installed(module: str) -> bool:
-    """To follow a library's classes and globals would take a second."""
+def is_installed(module: str) -> bool:
+    """Whether a module is a library's, and not the program's own."""
     if module.partition(".")[0] in (*sys.stdlib_module_names, "stepwell"):
         return True
     file = getattr(sys.modules.get(module), "__file__", None)
@@ -116,7 +116,7 @@ def _items_of(value: Any) -> dict[Any, Any]:
         return dict(vars(value))
     items = {}
     if _is(value, FunctionType):
-        if not _is_installed(str(value.__globals__.get("__name__"))):
+        if not is_installed(str(value.__globals__.get("__name__"))):
             items = {name: value.__globals__[name] for name in value.__code__.co_names if name in value.__globals__}
         for name, cell in _cells_of(value).items():
             with suppress(ValueError):  # it is not assigned yet

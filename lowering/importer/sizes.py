@@ -36,7 +36,7 @@ def is_size(value: Any) -> bool:
 
 
 def expression_of(value: Any) -> Any:
-    is_traced = isinstance(value, torch.SymInt | torch.SymBool)
+    is_traced = isinstance(value, torch.SymInt | torch.SymBool | torch.SymFloat)
     return torch_api.size_node(value).expr if is_traced else sympy.sympify(value)
 
 
@@ -104,6 +104,12 @@ class Sizes:
             return None
         left, right = map(self._size, expression.args)
         return None if left is None or right is None else symbolic.compare(_RELATIONS[expression.rel_op], left, right)
+
+    def symbols_in(self, value: Any) -> list[Size]:
+        """The bound symbols that a traced number is computed from."""
+        return [
+            self._bound[found] for found in sorted(expression_of(value).free_symbols, key=str) if found in self._bound
+        ]
 
     def are_bound(self, expression: Any) -> bool:
         return all(found in self._bound for found in expression.free_symbols)

@@ -15,6 +15,7 @@ from ...ir.errors import StepwellError
 from .mistyped import is_mistyped, right_types
 from .program import Inputs
 from .quiet import quietly, summary
+from .size_tests import SizeTest
 
 
 @dataclass
@@ -28,6 +29,7 @@ class Trace:
     mutations: list[tuple[Node, Node]] = field(default_factory=list)  # (placeholder, the value it is left with)
     ranges: dict[Any, Any] = field(default_factory=dict)  # by torch's symbol
     guard_code: list[str] | None = None  # None where the guards are still in the graph's shape environment
+    size_tests: list[SizeTest] = field(default_factory=list)
     is_guarded: bool = False  # by the caller, so a guard that the IR cannot hold may be left out
     autocast: dict[str, torch.dtype] = field(default_factory=dict)  # by device, where it was on around the trace
     parameter_names: list[str] = field(default_factory=list)

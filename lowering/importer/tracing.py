@@ -17,6 +17,7 @@ from .mistyped import right_types
 from .outside_tensors import OutsideTensors
 from .program import Inputs
 from .quiet import quietly
+from .size_tests import SizeTest, noting_size_tests
 
 aten = torch.ops.aten
 _RESHAPES_IN_PLACE = ("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_")
@@ -51,7 +52,9 @@ class _Recording(TorchFunctionMode):
         return result
 
 
-def export_faithfully(module: torch.nn.Module, program: Any, inputs: Inputs, dynamic_shapes: Any) -> ExportedProgram:
+def export_faithfully(
+    module: torch.nn.Module, program: Any, inputs: Inputs, dynamic_shapes: Any
+) -> tuple[ExportedProgram, list[SizeTest]]:
     """`program` is `module`, or the function that it wraps."""
     outside, assignments = OutsideTensors(), Assignments(module, program)
     try:
@@ -67,6 +70,7 @@ def export_faithfully(module: torch.nn.Module, program: Any, inputs: Inputs, dyn
             right_types(),
             without_transposed_blocks(),
             _Recording(outside),
+            noting_size_tests() as size_tests,
         ):
             exported = torch.export.export(module, *inputs, dynamic_shapes=dynamic_shapes, strict=False)
     except Exception:
@@ -77,4 +81,4 @@ def export_faithfully(module: torch.nn.Module, program: Any, inputs: Inputs, dyn
     if outside.is_read_into_python:
         cause = "the program reads into Python the value of a tensor that is no input, parameter or buffer"
         warnings.warn(f"{cause}; compiled calls keep the value that it has now", stacklevel=2)
-    return exported
+    return exported, size_tests
