@@ -109,6 +109,10 @@ def free_symbols(*values: Size) -> set[Size]:
     return {found for value in values if is_symbolic(value) for found in value.free_symbols}
 
 
+def depends_on_data(*values: Size) -> bool:
+    return any(found.name[0] == "u" for found in free_symbols(*values))
+
+
 def divisors_in(value: Size) -> list[Size]:
     """What an expression or a condition divides by, each before those whose values need it."""
     if not is_symbolic(value):

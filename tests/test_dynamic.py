@@ -289,6 +289,45 @@ def test_a_librarys_shortcut_for_a_batch_of_one_is_not_guarded():
     check(lambda x: installed(x), torch.randn(6), also=matrices(1), dynamic_shapes=({0: ROWS},))
 
 
+TAKEN_AS_THREE = {  # a vector that has three elements for a count of 3, and one for a count of 1
+    "a slice": lambda x, count: x[: count.item()],
+    "a slice from the end": lambda x, count: x[: count.item() - 9],
+    "a range of floats": lambda x, count: torch.arange(count.float(), device=x.device),
+}
+
+
+@pytest.mark.parametrize("name", TAKEN_AS_THREE)
+@pytest.mark.parametrize("count", [1, 5])
+def test_a_length_from_data_that_tracing_took_to_be_anothers_is_checked(name, count):
+    def program(x, y, count):
+        return TAKEN_AS_THREE[name](x, count) + y
+
+    x, y, three, other = on_device([torch.randn(9), torch.randn(3), torch.tensor(3), torch.tensor(count)])
+    compiled = stepwell.compile(program, (x, y, three))
+    assert torch.equal(compiled(x, y, three), program(x, y, three))
+    with pytest.raises(stepwell.StepwellError, match=r"depends on data is not|too small"):
+        compiled(x, y, other)
+
+
+OVERWRITING = {
+    "slice": lambda square, part: square[0].slice_scatter(part),
+    "select": lambda square, part: square.select_scatter(part, 0, 1),
+    "diagonal": lambda square, part: F.pad(square, (1, 0)).diagonal_scatter(part, 1),
+}
+
+
+@pytest.mark.parametrize("name", OVERWRITING)
+def test_a_part_from_data_must_fit_the_view_that_it_overwrites(name):
+    def program(square, x, count):
+        return OVERWRITING[name](square, x[: count.item()])
+
+    square, x, three, five = on_device([torch.randn(3, 3), torch.randn(9), torch.tensor(3), torch.tensor(5)])
+    compiled = stepwell.compile(program, (square, x, three))
+    assert torch.equal(compiled(square, x, three), program(square, x, three))
+    with pytest.raises(stepwell.StepwellError, match=r"depends on data is not|too small"):
+        compiled(square, x, five)
+
+
 def test_a_diagonal_that_was_traced_with_one_element_is_not_read_from_nothing():
     compiled = check(lambda x: x.diag(-1), torch.randn(2, 9), dynamic_shapes=({1: Dim("width")},))
     with pytest.raises(stepwell.StepwellError, match="too small"):

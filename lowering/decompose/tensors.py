@@ -15,7 +15,7 @@ from ...ir.builder import Builder
 from ...ir.dtypes import DType, Number
 from ...ir.layout import Order, flatten, may_repeat, unflatten
 from ...ir.ranges import Ranges, linear_terms
-from ...ir.symbolic import Condition, Shape, Size, compare, dims, gathered, is_symbolic, plain, product
+from ...ir.symbolic import Condition, Shape, Size, compare, depends_on_data, dims, gathered, is_symbolic, plain, product
 from ...ir.types import dtype_of, scalar_type, shape_of, tensor_type, type_of
 
 
@@ -178,6 +178,9 @@ class Tensor:
             is_static = isinstance(old, int) and isinstance(new, int)
             if old != 1 and hint(old) != hint(new) and (is_static or hint(old) == 1):
                 raise Unsupported(f"a size of {old} is not known to broadcast to {new}")
+            if old != 1 and depends_on_data(old, new) and not self.graph.ranges.proves_equal(old, new):
+                # Tracing took them to be equal, and export does not always assert that.
+                self.graph.guard(compare("eq", old, new), "a size that depends on data is not that of another operand")
         trailing = dims(len(shape))[len(shape) - self.rank :]
         return self.view(shape, [0 if size == 1 else position for size, position in zip(self.shape, trailing)])
 

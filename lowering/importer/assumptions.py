@@ -1,11 +1,13 @@
 """What tracing assumes without recording it: that a dynamic size is at least 2, even if its range starts lower.
 
 Most ops have the same result shape either way. The few whose shape or validity turns on it get a guard, and so does
-arithmetic on sizes that tracing has simplified.
+arithmetic on sizes that tracing has simplified. A slice is also guarded if its length depends on data: tracing writes
+whatever length a later op needs.
 """
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import product
 from typing import Any
 
 import sympy
@@ -16,9 +18,11 @@ from ...ir.symbolic import (
     Condition,
     Max,
     Min,
+    Shape,
     Size,
     ceildiv,
     compare,
+    depends_on_data,
     free_symbols,
     is_symbolic,
     maximum,
@@ -37,6 +41,8 @@ _PARAMETERS = {
     "slice": _BOUNDS,
     "slice_scatter": ("src", *_BOUNDS),
     "slice_backward": ("input_sizes", *_BOUNDS),
+    "select_scatter": ("src", "dim"),
+    "diagonal_scatter": ("src", "offset", "dim1", "dim2"),
     "narrow": ("dim", "start", "length"),
     "squeeze": ("dim",),
     **dict.fromkeys(("chunk", "split", "tensor_split", "vsplit", "hsplit", "dsplit"), ("pieces", "dim")),
@@ -76,7 +82,8 @@ def assumed_by_op(callee: str, args: list[Any], kwargs: dict[str, Any], result: 
     if namespace != "aten" or name not in _PARAMETERS:
         return []
     shape, given = shape_of(args[0]), dict(zip(_PARAMETERS[name], args[1:])) | kwargs
-    if not _may_be_small(ranges, *shape, *leaves(given)):
+    sizes = (*shape, *leaves(given), *(shape_of(given["src"]) if "src" in given else ()))
+    if not _may_be_small(ranges, *sizes) and not depends_on_data(*sizes):
         return []
     dim = given.get("dim", min(_SPLIT_DIMS.get(name, 0), len(shape) - 1))
     match name:
@@ -91,9 +98,21 @@ def assumed_by_op(callee: str, args: list[Any], kwargs: dict[str, Any], result: 
             part = args[0] if name == "slice_backward" else given.get("src", result)
             size, bounds = given.get("input_sizes", shape)[dim], map(given.get, _BOUNDS[1:])
             conditions = _has_length(ranges, shape_of(part)[dim], size, *bounds)
+        case "select_scatter" | "diagonal_scatter":  # which tracing does not compare with their views
+            pairs = zip(shape_of(given["src"]), _overwritten_shape(shape, given))
+            conditions = [_equal(ranges.simplify(exact), size) for size, exact in pairs]
         case _:
             conditions = _is_cut_into(ranges, name, [shape_of(part)[dim] for part in result], shape[dim], given)
     return _unproved(ranges, conditions)
+
+
+def _overwritten_shape(shape: Shape, given: dict[str, Any]) -> list[Size]:
+    axes = [given["dim"]] if "dim" in given else [given.get("dim1", 0), given.get("dim2", 1)]
+    others = [size for dim, size in enumerate(shape) if dim not in axes and dim - len(shape) not in axes]
+    if "dim" in given:
+        return others
+    offset = given.get("offset", 0)
+    return [*others, maximum(minimum(shape[axes[0]] + minimum(offset, 0), shape[axes[1]] - maximum(offset, 0)), 0)]
 
 
 def _is_cut_into(ranges: Ranges, name: str, lengths: list[Size], size: Size, given: dict[str, Any]) -> list[Condition]:
@@ -112,15 +131,22 @@ def _has_length(ranges: Ranges, length: Size, size: Size, start: Any, end: Any, 
     start, end, step = start or 0, size if is_open else end, step or 1
     if not all(map(is_size, (size, start, end, step))):
         return []
-    signs, places = [], []
-    for bound in (start, end):
-        if not ranges.proves_le(0, bound) and not ranges.proves_le(bound, -1) and _depends_on_data(bound):
-            return []  # then tracing gave the length a symbol of its own
-        is_negative = ranges.hint(bound) < 0
-        signs.append(compare("lt" if is_negative else "ge", bound, 0))
-        places.append(maximum(bound + size, 0) if is_negative else minimum(bound, size))
-    exact = ceildiv(maximum(places[1] - places[0], 0), step)
-    return [*signs, _equal(ranges.simplify(exact), ranges.simplify(length))]
+    cases = []
+    for (first_sign, first), (last_sign, last) in product(_places(ranges, start, size), _places(ranges, end, size)):
+        exact = ranges.simplify(ceildiv(maximum(last - first, 0), step))
+        cases.append(_unproved(ranges, [first_sign, last_sign, _equal(exact, ranges.simplify(length))]))
+    return cases[0] if len(cases) == 1 else [plain(sympy.Or(*(sympy.And(*case) for case in cases)))]
+
+
+def _places(ranges: Ranges, bound: Size, size: Size) -> list[tuple[Condition, Size]]:
+    """Where a slice's bound falls, for each sign that it may have. One from the sizes keeps that of the example."""
+    from_start, from_end = (
+        (compare("ge", bound, 0), minimum(bound, size)),
+        (compare("lt", bound, 0), maximum(bound + size, 0)),
+    )
+    if depends_on_data(bound) and not ranges.proves_le(0, bound):
+        return [from_start, from_end]
+    return [from_end if ranges.hint(bound) < 0 else from_start]
 
 
 def _equal(exact: Size, traced: Size) -> Condition:
@@ -131,12 +157,8 @@ def _equal(exact: Size, traced: Size) -> Condition:
     return compare("eq", exact, traced)
 
 
-def _depends_on_data(size: Size) -> bool:
-    return any(symbol.name.startswith("u") for symbol in free_symbols(size))
-
-
 def _may_be_small(ranges: Ranges, *values: Any) -> bool:
-    symbols = (symbol for symbol in free_symbols(*values) if not _depends_on_data(symbol))
+    symbols = (symbol for symbol in free_symbols(*values) if not depends_on_data(symbol))
     return any(not ranges.proves_le(_ASSUMED_LEAST, symbol) for symbol in symbols)
 
 

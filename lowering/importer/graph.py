@@ -18,7 +18,7 @@ from ...ir.builder import Builder
 from ...ir.errors import StepwellError
 from ...ir.literals import PROGRAM_DEVICE, Named, Ref, leaves, map_leaves
 from ...ir.op import name_value
-from ...ir.symbolic import Size, compare, divisors_in, is_symbolic
+from ...ir.symbolic import Size, compare, depends_on_data, divisors_in, is_symbolic
 from ...ir.types import NumberType, sizes_in, tensor_type, type_of
 from .arguments import GETITEM, callee_name, element_type, literal
 from .assumptions import TESTS_A_SIZE, assumed_by_arithmetic, assumed_by_op
@@ -35,6 +35,10 @@ _OPAQUE = NumberType(None)
 
 def _too_short(callee: str) -> str:
     return f"{callee.split('.')[1]} was traced for a longer dimension than this"
+
+
+def _not_as_traced(callee: str) -> str:
+    return f"a size that depends on data is not what {callee.split('.')[1]} was traced for"
 
 
 class GraphImporter:
@@ -210,7 +214,7 @@ class GraphImporter:
             raise StepwellError(f"the graph does not record what its node '{node.name}' returns")
         result = self._emit(node, callee, args, kwargs, example)
         for condition in assumed_by_op(callee, args, kwargs, result, self.sizes.ranges()):
-            self.guard(condition, _too_short(callee))
+            self.guard(condition, (_not_as_traced if depends_on_data(condition) else _too_short)(callee))
         return result
 
     def fold(self, example: Any) -> Any:

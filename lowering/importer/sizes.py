@@ -14,7 +14,7 @@ from ...dialects import host
 from ...ir import symbolic
 from ...ir.layout import dense_strides
 from ...ir.ranges import Ranges, SizeRange
-from ...ir.symbolic import Condition, Shape, Size, free_symbols, plain
+from ...ir.symbolic import Condition, Shape, Size, depends_on_data, plain
 
 _GUESSED_SIZE = 1024  # the hint for a size that no example shows
 _NO_LIMIT = 2**62  # torch writes "unbounded" both as infinity and as numbers near the largest int64
@@ -87,7 +87,7 @@ class Sizes:
     def _is_one(self, size: Size) -> bool:
         """Torch keeps `s0 // 4` in a shape even after guarding it to be 1 and broadcasting it. Rules look for the 1."""
         ranges = self.ranges()
-        if any(found.name[0] == "u" for found in free_symbols(size)) or ranges.hint(size) != 1:
+        if depends_on_data(size) or ranges.hint(size) != 1:
             return False
         return all(any(ranges.proves_le(known, gap) for known in self._nonnegative) for gap in (size - 1, 1 - size))
 

@@ -13,7 +13,7 @@ from ....ir.layout import (
     span,
     unflatten,
 )
-from ....ir.symbolic import Size, compare, dims, is_symbolic, maximum, minimum
+from ....ir.symbolic import Size, compare, depends_on_data, dims, is_symbolic, maximum, minimum
 from ..aliases import Alias, Storage, suits_kernels
 from ..registry import Call, Rule, rule, view_rule
 from ..tensors import Graph, Tensor, Unsupported, replaced, reshape_index
@@ -182,7 +182,7 @@ def wrap(graph: Graph, position: Size, size: Size) -> Size:
         return position + size
     # Tracing took the sign from the example, and so may we, under a guard.
     is_negative = graph.ranges.hint(position) < 0
-    if any(symbol.name.startswith("u") for symbol in position.free_symbols):
+    if depends_on_data(position):
         raise Unsupported("the sign of a position depends on the data")
     graph.guard(compare("lt" if is_negative else "ge", position, 0), "a position has another sign than when traced")
     return position + size if is_negative else position
