@@ -118,10 +118,10 @@ def compare_with_eager(compiled, function, program, case, magnitude=None):
     wide_tensors = [value for value in wide if isinstance(value, torch.Tensor)]
     for (mine, eagers), exact_input in zip(tensors, wide_tensors[len(wide_tensors) - len(tensors) :]):
         assert not (problem := find_problem(mine, eagers, exact_input)), f"an input afterwards: {problem}"
-    assert _sharing([*ours, *tree_leaves(actual)]) == _sharing([*theirs, *tree_leaves(eager)])
+    assert sharing([*ours, *tree_leaves(actual)]) == sharing([*theirs, *tree_leaves(eager)])
 
 
-def _sharing(values):
+def sharing(values):
     """For each tensor, the first that has the same storage."""
     pointers = [
         value.untyped_storage().data_ptr() for value in values if isinstance(value, torch.Tensor) and value.numel()

@@ -20,9 +20,10 @@ from torch.nn.attention.flex_attention import flex_attention
 FLOATS = ("float32", "float32", "bfloat16", "float16", "float64")
 DTYPES = (*FLOATS, "int64", "int32", "int16", "int8", "uint8", "bool")
 SIZES = (0, 1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 8, 13, 16, 31, 32, 33, 65, 129, 257, 1025)
+_FROM_SIZES = ("{}", "{}", "({} - 1)", "({} // 2)", "({} % 3)", "max({}, 1)", "min({}, 3)")
 _LARGEST, _MOST_ELEMENTS = 256, 8192
 
-# {a}, {b} and {c} are earlier values, {d} and {e} dimensions of {a}, {k} and {j} small numbers, and {t} a dtype.
+# {a}, {b} and {c} are earlier values, {d} and {e} dimensions of {a}, {k} and {j} numbers or sizes, and {t} a dtype.
 _AT = "{b}.long().remainder({a}.shape[{d}])"
 _WHOLE = "{a}.nan_to_num(0, 0, 0).clamp(0, 100)"
 STEPS = {
@@ -87,7 +88,7 @@ STEPS = {
             "{a}.cummin({d}).indices",
         ),
         "{a}.sign().cumprod({d})",
-        "stepwell.associative_scan(lambda p, q: torch.where(q > 0, q, p), {a}, {d}, reverse={k} > 1)",
+        "stepwell.associative_scan(lambda p, q: torch.where(q > 0, q, p), {a}, {d}, reverse=bool({k} > 1))",
     ],
     "indexing": [
         f"{{a}}.gather({{d}}, {_AT})",
@@ -102,7 +103,7 @@ STEPS = {
     "scatter": [
         f"{{a}}.scatter_add({{d}}, {_AT}, {{b}}.to({{a}}.dtype))",
         f"{{a}}.scatter({{d}}, {_AT}, {{k}})",
-        f"{{a}}.scatter_reduce({{d}}, {_AT}, {{c}}.to({{a}}.dtype), 'amax', include_self={{k}} > 1)",
+        f"{{a}}.scatter_reduce({{d}}, {_AT}, {{c}}.to({{a}}.dtype), 'amax', include_self=bool({{k}} > 1))",
         f"{{a}}.index_add({{d}}, {_AT}.flatten(), {{c}}.to({{a}}.dtype))",
         f"{{a}}.index_fill({{d}}, {_AT}.flatten(), {{k}})",
         "{a}.index_put(({b}.long().remainder({a}.shape[0]),), {c}.to({a}.dtype), accumulate=True)",
@@ -122,7 +123,7 @@ STEPS = {
         "{a}.repeat_interleave(2, -1).bfloat16() @ nibbles({b}.long().byte()).bfloat16().sub({k}).mT",
     ],
     "attention": [
-        "F.scaled_dot_product_attention(*[{a}.nan_to_num(0, 0, 0).double()[None]] * 3, is_causal={k} > 1)",
+        "F.scaled_dot_product_attention(*[{a}.nan_to_num(0, 0, 0).double()[None]] * 3, is_causal=bool({k} > 1))",
         "attend({a}, {b}, lambda s, b, h, m, n: s / 8 + (n - m) * {k})",
         "attend({a}, {b}, lambda s, b, h, m, n: torch.where((m + {k} >= n) & (m - n < 9 * {j}), s / 8, -torch.inf))",
     ],
@@ -199,7 +200,7 @@ class Program:
         )
 
     def function(self):
-        namespace = dict(_NAMES)
+        namespace = _NAMES | {"__name__": "__main__"}
         exec(self.source, namespace)
         return namespace["program"]
 
@@ -267,11 +268,11 @@ def generate(seed):
         shape = _shape(chance)
     inputs = tuple((f"x{number}", _input(chance, shape, number)) for number in range(chance.randint(1, 3)))
     program, usable = _sharing(Program(inputs, sizes, (), ()), seed), [name for name, _ in inputs]
-    states = _states(program)
+    states, from_sizes = _states(program), _numbers_from_sizes(program)
     for number in range(chance.randint(2, 12)):
         (kind,) = chance.choices(list(STEPS), [_WEIGHTS.get(kind, 1) for kind in STEPS])
         for template in [template for template in chance.choices(STEPS[kind], k=4) for _ in range(6)]:
-            expression = _filled(chance, template, usable, states[0])
+            expression = _filled(chance, template, usable, states[0], from_sizes)
             verdicts = {_try(expression, state, kind == "mutation") for state in states}
             if "fails" not in verdicts and (kind != "mutation" or verdicts == {"exact"}):
                 program = replace(program, steps=(*program.steps, (f"v{number}", expression)))
@@ -312,10 +313,20 @@ def _states(program):
     return [_NAMES | {name: tensor for (name, _), tensor in zip(program.inputs, case)} for case in program.cases()]
 
 
-def _filled(chance, template, usable, state):
+def _numbers_from_sizes(program):
+    """Tracing takes these to be positive, which at another size they may not be."""
+    name, first = program.inputs[0]
+    if len(set(program.sizes)) == 1 or None not in first.shape:
+        return []
+    return [form.format(f"{name}.shape[{first.shape.index(None)}]") for form in _FROM_SIZES]
+
+
+def _filled(chance, template, usable, state, from_sizes):
     a, b, c = chance.choices(usable, [2**age for age in range(len(usable))]) + chance.choices(usable, k=2)
     d, e = (chance.randrange(max(state[a].ndim, 1)) for _ in range(2))
     numbers = {"k": chance.randint(0, 3), "j": chance.randint(1, 3)}
+    if from_sizes and chance.random() < 0.3:
+        numbers[chance.choice("kj")] = chance.choice(from_sizes)
     return template.format(a=a, b=b, c=c, d=d, e=e, t=chance.choice(DTYPES), float=chance.choice(FLOATS), **numbers)
 
 
@@ -342,7 +353,7 @@ def _try(expression, state, mutates):
         result, exact = (
             eval(expression, _NAMES | (deepcopy(given) if mutates else given)) for given in (operands, wide)
         )
-    except (RuntimeError, IndexError, ValueError, TypeError, AssertionError, stepwell.StepwellError):
+    except (RuntimeError, IndexError, ValueError, TypeError, AssertionError, ZeroDivisionError, stepwell.StepwellError):
         return "fails"
     if result.numel() > _MOST_ELEMENTS or result.ndim > 5:
         return "fails"

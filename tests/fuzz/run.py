@@ -23,7 +23,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import torch
 from fuzz.programs import generate, names_in
-from harness import DEVICE, ENGINES, compare_with_eager, forcing, on_device, on_engine
+from harness import DEVICE, ENGINES, compare_with_eager, forcing, on_device, on_engine, sharing
 from stepwell import StepwellError
 from stepwell.compiler import Options, compile_program
 from stepwell.dialects.program import main_of, ranges_of
@@ -42,7 +42,7 @@ _ENDS_OF_LEVELS = ("decompose", "fuse", "plan-memory")
 _REFUSED_SCHEDULE = re.compile(r"cannot be split|needs the block strategy")
 _GUARDS = re.compile(
     r"expected shape|traced assuming|was traced for|must be (at least|at most|between|a multiple)|at these sizes"
-    r"|too small for this op"
+    r"|too small for this op|tests a size|another sign than when traced"
 )
 # Tracing takes a size that depends on data to be over 1. Where it is not, the program is refused when it runs.
 _ASSUMED_OF_SIZES = re.compile(r"on data is not|traced for a longer|Runtime assertion failed|but PyTorch gave")
@@ -75,7 +75,8 @@ def check(program, options, thorough=False):
     except StepwellError as error:
         raise SetApart("not exported") if "torch.export failed" in str(error) else error from error
     is_copied = program.outputs[0] == f"v{_FIRST_COPY}"
-    if not is_copied and any(_has_mistraced_strides(imported, function, on_device(case)) for case in program.cases()):
+    is_mistraced = (_has_mistraced_strides(imported, function, on_device(case)) for case in program.cases())
+    if not is_copied and (any(is_mistraced) or _is_a_view_only_at_one(program)):
         copy = "{}.clone(memory_format=torch.contiguous_format)"
         copies = tuple((f"v{_FIRST_COPY + at}", copy.format(name)) for at, name in enumerate(program.outputs))
         return check(replace(program, steps=program.steps + copies, outputs=tuple(dict(copies))), options, thorough)
@@ -137,6 +138,12 @@ def _has_mistraced_strides(imported, function, inputs):
         for type_, result in results
         for size, traced, stride in zip(result.shape, type_.strides, result.stride())
     )
+
+
+def _is_a_view_only_at_one(program):
+    """A `reshape` that was traced as a copy stays one."""
+    cases = program.cases() if program.sizes[1:] == (1,) and program.sizes[0] > 1 else []
+    return len({tuple(sharing([*case, *program.function()(*case)])) for case in cases}) > 1
 
 
 def _passes_the_guards(compiled, case):
