@@ -84,6 +84,14 @@ def test_a_number_from_a_tensor_is_an_operand_of_kernels():
     check(program, torch.randn(3, 4), also=matrices((3, 4)))
 
 
+def test_a_float_from_a_tensor_may_be_tested_for_nan():
+    def program(x, scale):
+        number = scale.item()
+        return x + (number != number), x + (abs(number) >= 0)
+
+    check(program, torch.randn(5), torch.tensor(2.0), also=[(torch.randn(5), torch.tensor(torch.nan))])
+
+
 def test_a_size_from_a_tensor():
     def program(x, count):
         length = count.item()

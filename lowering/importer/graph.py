@@ -206,7 +206,11 @@ class GraphImporter:
         if callee in _DIVISIONS and is_size(args[1]):
             self.guard_divisors([args[1]], "the program divides by a size that is 0")
         is_arithmetic = callee.startswith(("number.", *_SIZE_QUERIES)) and not self._reads_unchecked_size(callee, args)
-        if is_arithmetic and (folded := self.fold(example)) is not None:
+        # Tracing takes no float to be NaN, and records `x != x` as false.
+        of_floats = (
+            callee.startswith("number.") and not _is_integer(example) and any(isinstance(arg, SSAValue) for arg in args)
+        )
+        if is_arithmetic and not of_floats and (folded := self.fold(example)) is not None:
             for condition in assumed_by_arithmetic(callee.split(".")[1], args, folded, self.sizes.ranges()):
                 self.guard(condition, TESTS_A_SIZE)
             return folded
