@@ -300,7 +300,7 @@ def test_a_librarys_shortcut_for_a_batch_of_one_is_not_guarded():
 TAKEN_AS_THREE = {  # a vector that has three elements for a count of 3, and one for a count of 1
     "a slice": lambda x, count: x[: count.item()],
     "a slice from the end": lambda x, count: x[: count.item() - 9],
-    "a range of floats": lambda x, count: torch.arange(count.float(), device=x.device),
+    "a range of floats": lambda x, count: torch.arange(0, count.item(), 1.0, device=x.device),
 }
 
 
