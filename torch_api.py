@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from importlib import import_module
+from types import CodeType
 from typing import Any
 
 import torch
@@ -23,8 +24,6 @@ tree_unflatten = pytree.tree_unflatten
 tree_map_only = pytree.tree_map_only
 is_view = torch.Tensor._is_view
 is_under_torch_func = torch._C._are_functorch_transforms_active
-# The functions that stand between a traced program's `max(n, 1)` or `sym_int(n > 1)` and the method of its operand.
-RELAYS = ("_tensor_min_max", "sym_min", "sym_max", "sym_int", "handle_torch_function", "__torch_function__")
 
 
 def schema_of(op: Any) -> Any:
@@ -148,6 +147,40 @@ def without_naming_aliases() -> AbstractContextManager[Any]:
 
     explain = "torch._dynamo.guards.recompilation_reason_for_no_tensor_aliasing_guard"
     return patch(explain, lambda *_: ["some operands are one tensor"], create=True)
+
+
+def with_builtin_min_and_max() -> AbstractContextManager[Any]:
+    """Export puts functions of its own in their place. Dynamo, which traces the bodies of `cond`, `while_loop` and
+    `flex_attention`, then asks whether a call is of `max`, finds that it is not, and traces `min`.
+    """
+    from unittest.mock import patch
+
+    return patch.multiple("torch._dynamo.variables.builtin", min=min, max=max, create=True)
+
+
+def is_behind_min_or_max(code: CodeType) -> bool:
+    """Whether a function stands between a traced program's `max(n, 1)` and the method of its operand."""
+    relays = {"_tensor_min_max", "sym_min", "sym_max", "handle_torch_function", "__torch_function__"}
+    return not relays.isdisjoint(code.co_qualname.split("."))
+
+
+@contextmanager
+def watching_answers(note: Callable[[str, Any, bool], None]) -> Iterator[None]:
+    """Gives `note` the node of each `SymBool` that becomes a "bool" or passes a "check", and the answer."""
+    from unittest.mock import patch
+
+    from torch.fx.experimental.sym_node import SymNode
+
+    def watched(method: Any, name: str) -> Any:
+        def answer(node: Any, *where: Any) -> bool:
+            note(name, node, result := method(node, *where))
+            return result
+
+        return answer
+
+    asking, checking = watched(SymNode.guard_bool, "bool"), watched(SymNode.expect_true, "check")
+    with patch.multiple(SymNode, guard_bool=asking, expect_true=checking):
+        yield
 
 
 @contextmanager

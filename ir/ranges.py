@@ -8,6 +8,7 @@ from functools import cached_property, lru_cache
 import sympy
 
 from .symbolic import (
+    Condition,
     FloorDiv,
     Index,
     Max,
@@ -90,6 +91,16 @@ class Ranges:
 
     def proves_equal(self, left: Size, right: Size) -> bool:
         return left == right or self.simplify(left - right) == 0
+
+    def proves(self, condition: Condition) -> bool:
+        """Whether a comparison holds at every size."""
+        if not getattr(condition, "is_Relational", False):
+            return condition is True
+        gap = self.simplify(plain(condition.lhs - condition.rhs))
+        is_above, is_below = self.proves_le(1, gap), self.proves_le(gap, -1)
+        at_least, at_most = self.proves_le(0, gap), self.proves_le(gap, 0)
+        proofs = {">": is_above, "<": is_below, ">=": at_least, "<=": at_most}
+        return (proofs | {"==": at_least and at_most, "!=": is_above or is_below})[condition.rel_op]
 
     def simplify(self, value: Size) -> Size:
         return _simplify(self, value) if is_symbolic(value) else value

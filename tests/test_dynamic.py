@@ -199,7 +199,7 @@ DIVIDING = {
     "a returned number": (lambda x, y: (x + 1, x.size(0) // y.size(0)), "divides by a size that is 0"),
     "a step": (
         lambda x, y: torch.arange(0, 99, y.size(0), device=x.device).sum(),
-        "traced for a longer|traced assuming",
+        "traced for larger|traced assuming",
     ),
 }
 
@@ -246,7 +246,7 @@ def test_a_slice_whose_traced_length_is_not_eagers_is_refused(name):
     program, length = SLICING[name]
     also, shapes = [(torch.randn(20), torch.randn(length + 1))], (None, {0: Dim("length", max=8)})
     compiled = check(program, torch.randn(20), torch.randn(4), also=also, dynamic_shapes=shapes)
-    with pytest.raises(stepwell.StepwellError, match="traced for a longer"):
+    with pytest.raises(stepwell.StepwellError, match="traced for larger"):
         compiled(*on_device([torch.randn(20), torch.randn(length)]))
 
 
@@ -256,6 +256,10 @@ TESTING = {  # a number from a size, and the greatest size at which tracing has 
     "abs": (lambda n: abs(1 - n), 0),
     "a comparison": (lambda n: n > 0, 0),
     "a comparison as an integer": (lambda n: int(n > 1), 1),
+    "a comparison in a product": (lambda n: (n > 1) * 0.5, 1),
+    "a comparison in a difference": (lambda n: 1 - (n == 1), 1),
+    "joined comparisons": (lambda n: sum([(n > 1) & (n >= 0), torch.sym_not(n == 1) | (n < 0)]), 1),
+    "a check": (lambda n: torch._check(n >= 2) or 3, 1),
     "a branch": (lambda n: 5 if n == 1 else 7, 1),
     "truth": (lambda n: n or 9, 0),
     "floats": (lambda n: 5 if n / 2 > 0.7 else 7, 1),
@@ -287,6 +291,60 @@ def test_a_test_that_is_left_to_run_time_is_not_guarded():
         return torch.cond(x.size(0) == 1, lambda x: x + 1, lambda x: x - 1, (x,)), x + min(x.size(0), 2)
 
     check(program, torch.randn(6), also=matrices(0, 1), dynamic_shapes=({0: ROWS},))
+
+
+def test_a_size_may_be_compared_with_data_or_a_float():
+    def program(x, count):
+        length, size = count.item(), x.size(0)
+        torch._check(length >= 0)
+        torch._check(length <= size)
+        return x[:length] * 2, x + min(length, size), x / max(size, 1.0), x + (size < torch.inf)
+
+    also = [(torch.randn(size), torch.tensor(size)) for size in (0, 1)]
+    check(program, torch.randn(6), torch.tensor(3), also=also, dynamic_shapes=({0: ROWS}, None))
+
+
+def test_a_check_of_a_boolean_from_a_tensor_stays():
+    def program(x):
+        is_positive = (x.sum() > 0).item()
+        torch._check(is_positive)
+        return x + is_positive
+
+    compiled = check(program, torch.ones(3))
+    with pytest.raises(stepwell.StepwellError, match="not what the program checks for"):
+        compiled(*on_device([-torch.ones(3)]))
+
+
+def test_an_empty_input_may_have_a_branch_of_its_own():
+    def program(x):
+        return torch.cond(torch.full((), x.size(0)) > 0, lambda x: x.mean(), lambda x: x.sum(), (x,))
+
+    check(program, torch.randn(6), also=matrices(0, 1), dynamic_shapes=({0: ROWS},))
+
+
+def _mean_in_a_branch(x):
+    return torch.cond(x.sum() > 0, lambda x: x.sum() / max(x.size(0), 1), lambda x: x.sum() / min(x.size(0), 3), (x,))
+
+
+def _count_in_a_loop(x):
+    start = torch.zeros((), dtype=torch.int64, device=x.device)
+    return while_loop(lambda count: count < max(x.size(0), 1), lambda count: (count + 1,), (start,))[0]
+
+
+@pytest.mark.parametrize(("program", "right"), [(_mean_in_a_branch, [1, -7 / 3]), (_count_in_a_loop, [7, 7])])
+@pytest.mark.parametrize("shapes", [None, ({0: Dim.AUTO},)])
+def test_max_of_a_size_in_a_body_is_not_traced_as_min(program, right, shapes):
+    (x,) = on_device([torch.ones(7)])
+    compiled = stepwell.compile(program, (x,), dynamic_shapes=shapes)
+    assert [compiled(x).item(), compiled(-x).item()] == pytest.approx(right)
+
+
+@pytest.mark.parametrize(
+    ("program", "advice"), [(lambda x: x[-4:] + 1, "use Dim.AUTO"), (lambda x: x[: int(x.sum().long())], r"i\.item")]
+)
+def test_a_size_that_export_refuses_gets_advice(program, advice):
+    with pytest.raises(stepwell.StepwellError, match=advice):
+        stepwell.compile(program, (torch.ones(7),), dynamic_shapes=({0: ROWS},))
 
 
 def test_a_librarys_shortcut_for_a_batch_of_one_is_not_guarded():
@@ -329,6 +387,8 @@ def test_a_part_from_data_must_fit_the_view_that_it_overwrites(name):
     def program(square, x, count):
         return OVERWRITING[name](square, x[: count.item()])
 
+    if name == "diagonal" and torch.__version__ < "2.13":
+        pytest.skip("this PyTorch cannot export it")
     square, x, three, five = on_device([torch.randn(3, 3), torch.randn(9), torch.tensor(3), torch.tensor(5)])
     compiled = stepwell.compile(program, (square, x, three))
     assert torch.equal(compiled(square, x, three), program(square, x, three))
@@ -409,7 +469,7 @@ def test_a_traced_size_that_would_be_negative_is_refused():
     """With 2 rows as its example and its most, tracing has no need to guard the size of the difference."""
     compiled = stepwell.compile(lambda x: x.diff(dim=0), (torch.ones(2, 3),), dynamic_shapes=({0: Dim("n", max=2)},))
     assert compiled(torch.ones(1, 3)).shape == (0, 3)
-    with pytest.raises(stepwell.StepwellError, match="diff was traced for a longer dimension"):
+    with pytest.raises(stepwell.StepwellError, match="diff was traced for larger sizes"):
         compiled(torch.ones(0, 3))
 
 
@@ -429,7 +489,7 @@ def test_an_index_is_not_checked_in_lanes_that_did_not_load_it():
 def test_a_size_that_gives_fewer_pieces_than_were_traced_is_refused(cut):
     compiled = stepwell.compile(lambda x: cut(x)[-1] + 1, (torch.ones(2),), dynamic_shapes=({0: Dim("n", max=2)},))
     assert compiled(torch.arange(2.0)).tolist() == [2]
-    with pytest.raises(stepwell.StepwellError, match="traced for a longer dimension"):
+    with pytest.raises(stepwell.StepwellError, match="traced for larger sizes"):
         compiled(torch.ones(1))
 
 

@@ -20,13 +20,14 @@ from .size_tests import SizeTest
 from .trace import Trace, trace_of_export, trace_of_graph
 from .tracing import export_faithfully
 
-_INDEX_BY_VECTORS = "in a scan's combine, index by `i[None]`, since a 0-d `i` is read as a number"
+_TENSOR_AS_NUMBER = "for a size or a slice's bound use `i.item()`; in a scan's combine, index by `i[None]`"
 _ADVICE = {  # by a phrase in PyTorch's error
     "guard on data-dependent": "to branch on a tensor's value use torch.cond, and to assume something torch._check",
     "missing nn_module_stack": "if the program assigns an input to a buffer, assign its clone",
     "transformers.cache_utils": "call the model with use_cache=False, or return only tensors",
     "flex_attention.BlockMask": "a function can capture a BlockMask, or take its tensors, but not take it whole",
-    **dict.fromkeys(("Pending unbacked symbols", "Could not extract specialized integer"), _INDEX_BY_VECTORS),
+    **dict.fromkeys(("Pending unbacked symbols", "Could not extract specialized integer"), _TENSOR_AS_NUMBER),
+    **dict.fromkeys(("Constraints violated", "Cannot create Dim"), "use Dim.AUTO, or narrow the Dim's min and max"),
 }
 
 

@@ -21,11 +21,12 @@ from ...ir.op import name_value
 from ...ir.symbolic import Size, compare, depends_on_data, divisors_in, is_symbolic
 from ...ir.types import NumberType, sizes_in, tensor_type, type_of
 from .arguments import GETITEM, callee_name, element_type, literal
-from .assumptions import TESTS_A_SIZE, assumed_by_arithmetic, assumed_by_op
+from .assumptions import assumed_by_op
 from .attention import differentiated_by, fixed_block_size, with_eager_types
 from .custom_ops import LOWERINGS, trace_lowering
 from .locations import location_of
-from .sizes import Sizes, expression_of, is_size
+from .settled import TESTS_A_SIZE, assumed_by_arithmetic
+from .sizes import Sizes, is_size
 
 _DROPPED = ("aten._assert_tensor_metadata.", "aten.sym_constrain_range", "prims._make_token.", "prims._sink_tokens.")
 _SIZE_QUERIES = ("aten.sym_size.", "aten.sym_numel.", "aten.sym_stride.")
@@ -33,12 +34,11 @@ _DIVISIONS = ("number.floordiv", "number.mod")
 _OPAQUE = NumberType(None)
 
 
-def _too_short(callee: str) -> str:
-    return f"{callee.split('.')[1]} was traced for a longer dimension than this"
-
-
-def _not_as_traced(callee: str) -> str:
-    return f"a size that depends on data is not what {callee.split('.')[1]} was traced for"
+def _not_as_traced(callee: str, size: Size) -> str:
+    name = callee.split(".")[1]
+    if depends_on_data(size):
+        return f"a size that depends on data is not what {name} was traced for"
+    return f"{name} was traced for larger sizes than these"
 
 
 class GraphImporter:
@@ -206,11 +206,10 @@ class GraphImporter:
         if callee in _DIVISIONS and is_size(args[1]):
             self.guard_divisors([args[1]], "the program divides by a size that is 0")
         is_arithmetic = callee.startswith(("number.", *_SIZE_QUERIES)) and not self._reads_unchecked_size(callee, args)
-        # Tracing takes no float to be NaN, and records `x != x` as false.
-        of_floats = (
-            callee.startswith("number.") and not _is_integer(example) and any(isinstance(arg, SSAValue) for arg in args)
-        )
-        if is_arithmetic and not of_floats and (folded := self.fold(example)) is not None:
+        folded = self.sizes.fold(example) if is_arithmetic else None
+        if callee.startswith("number.") and not is_symbolic(folded) and any(isinstance(arg, SSAValue) for arg in args):
+            folded = None  # tracing takes no float to be NaN, and a boolean that the program checks to be true
+        if folded is not None:
             for condition in assumed_by_arithmetic(callee.split(".")[1], args, folded, self.sizes.ranges()):
                 self.guard(condition, TESTS_A_SIZE)
             return folded
@@ -218,16 +217,8 @@ class GraphImporter:
             raise StepwellError(f"the graph does not record what its node '{node.name}' returns")
         result = self._emit(node, callee, args, kwargs, example)
         for condition in assumed_by_op(callee, args, kwargs, result, self.sizes.ranges()):
-            self.guard(condition, (_not_as_traced if depends_on_data(condition) else _too_short)(callee))
+            self.guard(condition, _not_as_traced(callee, condition))
         return result
-
-    def fold(self, example: Any) -> Any:
-        """A traced number as a constant, a size or a condition, if it can be written so."""
-        if isinstance(example, torch.SymBool):
-            return self.sizes.condition(expression_of(example))
-        if isinstance(example, torch.SymInt):
-            return self.sizes.known(example)
-        return example if isinstance(example, int | float) else None
 
     def _reads_unchecked_size(self, callee: str, args: list[Any]) -> bool:
         """After `torch._check(n == 4)` tracing writes 4 for a data-dependent `n`, which only reading it can confirm."""
@@ -264,9 +255,9 @@ class GraphImporter:
         for extent in map(self.sizes.known, traced):
             if extent is not None and extent not in self._guarded_extents:
                 self._guarded_extents.add(extent)
-                self.guard_divisors(divisors_in(extent), _too_short(callee))
+                self.guard_divisors(divisors_in(extent), _not_as_traced(callee, extent))
                 if not self.sizes.ranges().proves_le(0, extent):
-                    self.guard(compare("ge", extent, 0), _too_short(callee))
+                    self.guard(compare("ge", extent, 0), _not_as_traced(callee, extent))
 
     def _add_lowering(self, node: Node, op: Any) -> None:
         graph, assumptions = trace_lowering(node)

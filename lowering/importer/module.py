@@ -14,16 +14,15 @@ from ...ir.builder import terminator
 from ...ir.errors import StepwellError
 from ...ir.literals import Ref, leaves
 from ...ir.op import name_value
-from ...ir.symbolic import Condition
 from ..decompose.autocast import resolve_autocast
 from .arguments import element_type, literal
-from .assumptions import TESTS_A_SIZE, assumed_by_arithmetic, assumed_of
 from .containers import nest, rebuilder
 from .graph import GraphImporter
 from .guards import import_guard
 from .hooks import outline_hooks
 from .locations import location_at
 from .program import Program
+from .settled import TESTS_A_SIZE, assumed_by_test
 from .sizes import Sizes
 from .trace import Trace, parameters
 
@@ -124,21 +123,12 @@ def _import_inputs(trace: Trace, importer: GraphImporter) -> list[Any]:
 
 
 def _import_size_tests(trace: Trace, importer: GraphImporter) -> None:
-    outer, sizes = importer.builder.location, importer.sizes
-    guarded: set[Condition] = set()
-    for test in trace.size_tests:
-        *operands, result = parts = [importer.fold(part) for part in (*test.operands, test.result)]
-        if any(part is None or isinstance(part, float) for part in parts):
-            conditions = assumed_of(
-                (found for part in test.operands for found in sizes.symbols_in(part)), sizes.ranges()
-            )
-        else:
-            conditions = assumed_by_arithmetic(test.name, operands, result, sizes.ranges())
-        for condition in conditions:
-            if condition not in guarded:  # each layer of a model makes the same tests
-                guarded.add(condition)
-                importer.builder.location = location_at(test.line)
-                importer.guard(condition, TESTS_A_SIZE)
+    outer = importer.builder.location
+    # Each layer of a model makes the same tests.
+    lines = {each: test.line for test in trace.size_tests for each in assumed_by_test(test, importer.sizes)}
+    for condition, line in lines.items():
+        importer.builder.location = location_at(line)
+        importer.guard(condition, TESTS_A_SIZE)
     importer.builder.location = outer
 
 

@@ -4,7 +4,7 @@ Tracing answers these as if the size were at least 2, and leaves neither a node 
 """
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from types import FrameType
@@ -14,29 +14,65 @@ import torch
 
 from ... import torch_api
 from .locations import innermost
+from .outside_tensors import OutsideTensors
 from .python_state import is_installed
 
+Line = tuple[str, int]
 _GIVING_NUMBERS = ("abs", "sym_max", "sym_min")
 _OF_NUMBERS = ("eq", "ne", "lt", "le", "gt", "ge", "bool", *_GIVING_NUMBERS)
-_METHODS = {torch.SymInt: _OF_NUMBERS, torch.SymFloat: _OF_NUMBERS, torch.SymBool: ("bool", "int")}
-_RELAYS = {"noting_size_tests", "OutsideTensors", *torch_api.RELAYS}
+_JOINING = ("and", "or", "rand", "ror", "sym_not")
 
 
 @dataclass(frozen=True, eq=False)
 class SizeTest:
-    name: str
+    name: str  # of the operator, or "check" for `torch._check`
     operands: tuple[Any, ...]
     result: Any
-    line: tuple[str, int]
+    line: Line
 
 
-def _line_to_note(name: str, frame: FrameType | None) -> tuple[str, int] | None:
+class _Notes:
+    """A comparison counts as a test once Python needs its answer. Until then it may be left to run time."""
+
+    def __init__(self) -> None:
+        self.tests: list[SizeTest] = []
+        self._open: dict[int, tuple[torch.SymBool, Line]] = {}  # the program's comparisons, by their nodes' ids
+
+    def of_numbers(self, name: str, operands: tuple[Any, ...], result: Any) -> None:
+        if line := _line_to_note(name, inspect.currentframe()):
+            self.tests.append(SizeTest(name, operands, result, line))
+            self._keep_open(result, line)
+
+    def joined(self, _: str, operands: tuple[Any, ...], result: Any) -> None:
+        for operand in operands:
+            if isinstance(operand, torch.SymBool) and (known := self._open.get(id(torch_api.size_node(operand)))):
+                self._keep_open(result, known[1])
+
+    def answered(self, name: str, node: Any, answer: bool) -> None:
+        if known := self._open.get(id(node)):
+            self.tests.append(SizeTest(name, known[:1], answer, known[1]))
+
+    def _keep_open(self, result: Any, line: Line) -> None:
+        if isinstance(result, torch.SymBool):
+            self._open[id(torch_api.size_node(result))] = result, line
+
+
+def _noting(method: Any, name: str, note: Callable[[str, tuple[Any, ...], Any], None]) -> Any:
+    def noted(*operands: Any) -> Any:
+        if (result := method(*operands)) is not NotImplemented:
+            note(name, operands, result)
+        return result
+
+    return noted
+
+
+def _line_to_note(name: str, frame: FrameType | None) -> Line | None:
     """None for a test inside PyTorch, which is `assumptions`' concern, and for a library's branch.
 
     Libraries are written to be exported. They branch on a batch of 1 only to take a shortcut, so a guard would refuse
     calls that are right.
     """
-    while frame and not _RELAYS.isdisjoint(frame.f_code.co_qualname.split(".")):
+    while frame and _only_passes_on(frame):
         frame = frame.f_back
     module = frame and frame.f_globals.get("__name__")  # the code that PyTorch generates belongs to none
     if not frame or not module or (name not in _GIVING_NUMBERS and is_installed(module)):
@@ -44,23 +80,20 @@ def _line_to_note(name: str, frame: FrameType | None) -> tuple[str, int] | None:
     return innermost([(frame.f_code.co_filename, frame.f_lineno)])
 
 
+def _only_passes_on(frame: FrameType) -> bool:
+    is_ours = frame.f_globals is globals() or frame.f_code is OutsideTensors.watch.__code__
+    return is_ours or torch_api.is_behind_min_or_max(frame.f_code)
+
+
 @contextmanager
 def noting_size_tests() -> Iterator[list[SizeTest]]:
     from unittest.mock import patch
 
-    tests: list[SizeTest] = []
-
-    def noting(name: str, method: Any) -> Any:
-        def noted(*operands: Any) -> Any:
-            result = method(*operands)
-            if result is not NotImplemented and (line := _line_to_note(name, inspect.currentframe())):
-                tests.append(SizeTest(name, operands, result, line))
-            return result
-
-        return noted
-
+    notes = _Notes()
+    watched = [(kind, name, notes.of_numbers) for kind in (torch.SymInt, torch.SymFloat) for name in _OF_NUMBERS]
+    watched += [(torch.SymBool, name, notes.joined) for name in _JOINING]
     with ExitStack() as patches:
-        for kind, names in _METHODS.items():
-            for name in names:
-                patches.enter_context(patch.object(kind, f"__{name}__", noting(name, getattr(kind, f"__{name}__"))))
-        yield tests
+        for kind, name, note in watched:
+            patches.enter_context(patch.object(kind, f"__{name}__", _noting(getattr(kind, f"__{name}__"), name, note)))
+        patches.enter_context(torch_api.watching_answers(notes.answered))
+        yield notes.tests

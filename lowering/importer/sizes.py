@@ -105,11 +105,17 @@ class Sizes:
         left, right = map(self._size, expression.args)
         return None if left is None or right is None else symbolic.compare(_RELATIONS[expression.rel_op], left, right)
 
-    def symbols_in(self, value: Any) -> list[Size]:
-        """The bound symbols that a traced number is computed from."""
-        return [
-            self._bound[found] for found in sorted(expression_of(value).free_symbols, key=str) if found in self._bound
-        ]
+    def fold(self, example: Any) -> Any:
+        """A traced number as a constant, a size or a condition, if it can be written so."""
+        if isinstance(example, torch.SymBool):
+            return self.condition(expression_of(example))
+        if isinstance(example, torch.SymInt):
+            return self.known(example)
+        return example if isinstance(example, int | float) else None
+
+    def symbols_in(self, expression: Any) -> list[Size]:
+        """Ours for those of an expression's symbols that are bound."""
+        return [self._bound[found] for found in expression.free_symbols if found in self._bound]
 
     def are_bound(self, expression: Any) -> bool:
         return all(found in self._bound for found in expression.free_symbols)

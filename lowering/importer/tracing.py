@@ -65,6 +65,7 @@ def export_faithfully(
             assignments.watching(),
             torch_api.with_torch_function(),
             torch_api.without_naming_aliases(),
+            torch_api.with_builtin_min_and_max(),
             torch_api.exporting_quickly(),
             torch.no_grad(),
             right_types(),
