@@ -168,6 +168,7 @@ INDICES = torch.zeros(2, 3, dtype=torch.int64, device=DEVICE)
 TOO_SHORT = {  # a program on a matrix, and the greatest width that eager refuses
     "reflect": (lambda x: F.pad(x, (1, 1), "reflect"), 1),
     "replicate": (lambda x: F.pad(x, (1, 1), "replicate"), 0),
+    "cropping": (lambda x: F.pad(x, (-2, 2)), 1),
     "circular": (lambda x: F.pad(x, (2, 1), "circular"), 1),
     "amax": (lambda x: x.amax(1), 0),
     "argmin": (lambda x: x.argmin(1), 0),
@@ -199,7 +200,7 @@ DIVIDING = {
     "a returned number": (lambda x, y: (x + 1, x.size(0) // y.size(0)), "divides by a size that is 0"),
     "a step": (
         lambda x, y: torch.arange(0, 99, y.size(0), device=x.device).sum(),
-        "traced for larger|traced assuming",
+        "traced for other|traced assuming",
     ),
 }
 
@@ -246,7 +247,7 @@ def test_a_slice_whose_traced_length_is_not_eagers_is_refused(name):
     program, length = SLICING[name]
     also, shapes = [(torch.randn(20), torch.randn(length + 1))], (None, {0: Dim("length", max=8)})
     compiled = check(program, torch.randn(20), torch.randn(4), also=also, dynamic_shapes=shapes)
-    with pytest.raises(stepwell.StepwellError, match="traced for larger"):
+    with pytest.raises(stepwell.StepwellError, match="traced for other"):
         compiled(*on_device([torch.randn(20), torch.randn(length)]))
 
 
@@ -396,6 +397,58 @@ def test_a_part_from_data_must_fit_the_view_that_it_overwrites(name):
         compiled(square, x, five)
 
 
+def _put(x, index, values):
+    return x.index_put(index, values.to(x.dtype))
+
+
+def _counting(x):
+    return torch.arange(x.size(0), device=x.device)
+
+
+AGREEING = {  # programs that tracing accepts for any two lengths
+    "two indices": lambda a, b: _put(a.new_zeros(9, 9), (_counting(a), _counting(b)), a.new_ones(())),
+    "an index and values": lambda a, b: _put(a.new_zeros(9), (_counting(a),), b),
+    "a mask": lambda a, b: _put(b, (_counting(a) < 2,), a.new_ones(2)),
+    "a slice": lambda a, b: b.slice_scatter(a),
+    "a row": lambda a, b: b[None].select_scatter(a, 0, 0),
+    "an embedding's gradient": lambda a, b: torch.ops.aten.embedding_dense_backward(
+        b[:, None], _counting(a), 9, -1, False
+    ),
+}
+
+
+@pytest.mark.parametrize("name", AGREEING)
+@pytest.mark.parametrize(("sizes", "shorter"), [((Dim("a", max=9), Dim("b", max=9)), 1), ((Dim.AUTO, Dim.AUTO), 2)])
+def test_sizes_that_tracing_does_not_compare_are_held_equal(name, sizes, shorter):
+    also, shapes = [(torch.randn(5), torch.randn(5))], tuple({0: size} for size in sizes)
+    compiled = check(AGREEING[name], torch.randn(3), torch.randn(3), also=also, dynamic_shapes=shapes)
+    with pytest.raises(stepwell.StepwellError, match=r"traced for|too small"):
+        compiled(*on_device([torch.randn(shorter), torch.randn(4)]))
+
+
+@pytest.mark.parametrize("op", ["upsample_nearest2d", "upsample_bilinear2d"])
+def test_a_scale_factor_that_eager_ignores_at_one_size_is_refused_there(op):
+    def program(x):
+        return getattr(torch.ops.aten, op)(x, [4, 4], *[False] * ("linear" in op), 1.5, 1.5)
+
+    compiled = check(program, torch.randn(1, 1, 3, 3), dynamic_shapes=({2: Dim.AUTO, 3: Dim.AUTO},))
+    with pytest.raises(stepwell.StepwellError, match="disagree on this scale factor"):
+        compiled(*on_device([torch.randn(1, 1, 4, 4)]))
+
+
+def test_a_batch_of_one_leaves_the_running_statistics_alone():
+    def program(x, mean, variance):
+        return F.batch_norm(x, mean, variance, training=True)
+
+    statistics = on_device([torch.zeros(3), torch.ones(3)])
+    compiled = stepwell.compile(
+        program, (*on_device([torch.randn(5, 3)]), *statistics), dynamic_shapes=({0: ROWS}, None, None)
+    )
+    with pytest.raises(stepwell.StepwellError, match="batch_norm was traced for other sizes"):
+        compiled(*on_device([torch.randn(1, 3)]), *statistics)
+    assert [each.tolist() for each in statistics] == [[0] * 3, [1] * 3]
+
+
 def test_a_diagonal_that_was_traced_with_one_element_is_not_read_from_nothing():
     compiled = check(lambda x: x.diag(-1), torch.randn(2, 9), dynamic_shapes=({1: Dim("width")},))
     with pytest.raises(stepwell.StepwellError, match="too small"):
@@ -469,7 +522,7 @@ def test_a_traced_size_that_would_be_negative_is_refused():
     """With 2 rows as its example and its most, tracing has no need to guard the size of the difference."""
     compiled = stepwell.compile(lambda x: x.diff(dim=0), (torch.ones(2, 3),), dynamic_shapes=({0: Dim("n", max=2)},))
     assert compiled(torch.ones(1, 3)).shape == (0, 3)
-    with pytest.raises(stepwell.StepwellError, match="diff was traced for larger sizes"):
+    with pytest.raises(stepwell.StepwellError, match="diff was traced for other sizes"):
         compiled(torch.ones(0, 3))
 
 
@@ -489,7 +542,7 @@ def test_an_index_is_not_checked_in_lanes_that_did_not_load_it():
 def test_a_size_that_gives_fewer_pieces_than_were_traced_is_refused(cut):
     compiled = stepwell.compile(lambda x: cut(x)[-1] + 1, (torch.ones(2),), dynamic_shapes=({0: Dim("n", max=2)},))
     assert compiled(torch.arange(2.0)).tolist() == [2]
-    with pytest.raises(stepwell.StepwellError, match="traced for larger sizes"):
+    with pytest.raises(stepwell.StepwellError, match="traced for other sizes"):
         compiled(torch.ones(1))
 
 

@@ -61,6 +61,12 @@ class Graph:
         if not self.ranges.proves_le(left, right):
             self.guard(compare("le", left, right), message)
 
+    def require_equal(self, left: Size, right: Size) -> None:
+        """Tracing takes two operands' sizes to agree, and does not always record that."""
+        if not self.ranges.proves_equal(left, right):
+            kind = "a size that depends on data" if depends_on_data(left, right) else "a size"
+            self.guard(compare("eq", left, right), f"{kind} is not that of another operand, as it was traced for")
+
     def require_within(self, shape: Shape, index: Sequence[Size], extents: Shape) -> None:
         """Keeps an index over `shape` inside a tensor at every size, wherever it is a sum of steps along dimensions."""
         if not any(map(is_symbolic, (*shape, *extents))):
@@ -178,9 +184,8 @@ class Tensor:
             is_static = isinstance(old, int) and isinstance(new, int)
             if old != 1 and hint(old) != hint(new) and (is_static or hint(old) == 1):
                 raise Unsupported(f"a size of {old} is not known to broadcast to {new}")
-            if old != 1 and depends_on_data(old, new) and not self.graph.ranges.proves_equal(old, new):
-                # Tracing took them to be equal, and export does not always assert that.
-                self.graph.guard(compare("eq", old, new), "a size that depends on data is not that of another operand")
+            if old != 1:
+                self.graph.require_equal(old, new)
         trailing = dims(len(shape))[len(shape) - self.rank :]
         return self.view(shape, [0 if size == 1 else position for size, position in zip(self.shape, trailing)])
 

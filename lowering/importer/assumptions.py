@@ -4,9 +4,9 @@ Most ops have the same result shape either way. The few whose shape or validity 
 whose length depends on data, for which tracing writes whatever length a later op needs.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import product
 from typing import Any
 
 import sympy
@@ -28,6 +28,7 @@ from ...ir.symbolic import (
     maximum,
     minimum,
     plain,
+    product,
 )
 from ...ir.types import shape_of
 from .sizes import is_size
@@ -44,7 +45,8 @@ def assumed_by_op(callee: str, args: list[Any], kwargs: dict[str, Any], result: 
         return []
     given = leaves((args, kwargs))
     sizes = [size for leaf in given for size in (shape_of(leaf) if isinstance(leaf, SSAValue) else [leaf])]
-    if not may_be_small(ranges, *sizes) and not depends_on_data(*sizes):
+    is_unchecked = name.endswith("_scatter") and free_symbols(*sizes)  # tracing never compares `src` with its place
+    if not (is_unchecked or may_be_small(ranges, *sizes) or depends_on_data(*sizes)):
         return []
     options = {key: value for key, value in kwargs.items() if key != "out"}
     conditions = assumed(ranges, result, shape_of(args[0]), *args[1:], **options)
@@ -92,7 +94,8 @@ def _slice(
     if not all(map(is_size, (start, end, step))):
         return []
     cases = []
-    for (first_sign, first), (last_sign, last) in product(_places(ranges, start, size), _places(ranges, end, size)):
+    starts, ends = _places(ranges, start, size), _places(ranges, end, size)
+    for (first_sign, first), (last_sign, last) in itertools.product(starts, ends):
         exact = ranges.simplify(ceildiv(maximum(last - first, 0), step))
         cases.append([each for each in (first_sign, last_sign, equality(exact, length)) if not ranges.proves(each)])
     return cases[0] if len(cases) == 1 else [plain(sympy.Or(*(sympy.And(*case) for case in cases)))]
@@ -143,6 +146,14 @@ def _split_at(ranges: Ranges, parts: list[SSAValue], shape: Shape, cuts: Any, di
     return [condition for part, start, end in slices for condition in _slice(ranges, part, shape, dim, start, end)]
 
 
+def _normalize(_: Ranges, __: Any, shape: Shape, *parameters: Any, over_batch: bool) -> Conditions:
+    """Of one value, eager's Python refuses the statistics, and the op would make the running variance NaN."""
+    running_variance, is_training = parameters[3:5]
+    if not is_training or running_variance is None:
+        return []
+    return [compare("ne", product((*shape[: int(over_batch)], *shape[2:])), 1)]
+
+
 _ASSUMED: dict[str, Callable[..., Conditions]] = {
     "squeeze": _squeeze,
     "narrow": _narrow,
@@ -151,6 +162,8 @@ _ASSUMED: dict[str, Callable[..., Conditions]] = {
     "slice_scatter": _slice_scatter,
     "select_scatter": _select_scatter,
     "diagonal_scatter": _diagonal_scatter,
+    "batch_norm": partial(_normalize, over_batch=True),
+    "instance_norm": partial(_normalize, over_batch=False),
     "chunk": _chunk,
     "split": _split,
     "tensor_split": _split_at,

@@ -38,7 +38,7 @@ def _not_as_traced(callee: str, size: Size) -> str:
     name = callee.split(".")[1]
     if depends_on_data(size):
         return f"a size that depends on data is not what {name} was traced for"
-    return f"{name} was traced for larger sizes than these"
+    return f"{name} was traced for other sizes than these"
 
 
 class GraphImporter:
@@ -216,8 +216,11 @@ class GraphImporter:
         if example is None and node.users:
             raise StepwellError(f"the graph does not record what its node '{node.name}' returns")
         result = self._emit(node, callee, args, kwargs, example)
+        op = self.builder.block.last_op
         for condition in assumed_by_op(callee, args, kwargs, result, self.sizes.ranges()):
+            self.builder.next_op = None if depends_on_data(condition) else op  # which may reveal a size, or write
             self.guard(condition, _not_as_traced(callee, condition))
+        self.builder.next_op = None
         return result
 
     def _reads_unchecked_size(self, callee: str, args: list[Any]) -> bool:

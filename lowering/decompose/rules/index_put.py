@@ -32,6 +32,9 @@ def _index_put(
     masks = {dim: index.to(DType.i1) for dim, index in given.items() if _is_mask(index)}
     if not given or any(mask.rank == 0 for mask in masks.values()):
         raise Unsupported("its index has no dimension to stand for")
+    for dim, mask in masks.items():
+        for own_size, size in zip(mask.shape, x.shape[dim:]):
+            x.graph.require_equal(own_size, size)
     positions = {dim: wrapped(index, x.shape[dim]) for dim, index in given.items() if dim not in masks}
     indexed = sorted([*positions, *(dim + step for dim, mask in masks.items() for step in range(mask.rank))])
     others = [dim for dim in range(x.rank) if dim not in indexed]

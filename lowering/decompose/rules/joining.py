@@ -92,7 +92,11 @@ def _padding_by_dimension(x: Tensor, amounts: Sequence[Size]) -> list[tuple[Size
 
 @rule("constant_pad_nd")
 def _constant_pad(call: Call, x: Tensor, amounts: Sequence[Size], value: Any) -> Tensor:
-    index = [at - before for at, (before, _) in zip(dims(x.rank), _padding_by_dimension(x, amounts))]
+    pairs = _padding_by_dimension(x, amounts)
+    for size, (before, after) in zip(x.shape, pairs):
+        cropped = x.graph.ranges.simplify(maximum(-before, 0) + maximum(-after, 0))
+        x.graph.require_le(cropped, size, "a dimension is too short for its negative padding")
+    index = [at - before for at, (before, _) in zip(dims(x.rank), pairs)]
     return x.pad(index, call.full(value or 0))
 
 

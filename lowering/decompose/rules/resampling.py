@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ....ir.dtypes import DType
-from ....ir.symbolic import Size, dims, floordiv, is_symbolic
+from ....ir.symbolic import Size, compare, dims, floordiv, is_symbolic
 from ..registry import Call, rule
 from ..tensors import Tensor, Unsupported, apply, replaced
 from .indexing import select_along
@@ -13,6 +13,7 @@ from .indexing import select_along
 Resize = Callable[[Tensor, int, Size, float | None], Tensor]  # a tensor, a dimension, its new size, a scale factor
 _CUBIC = -0.75  # the slope of the cubic kernel at distance 1
 _LONGEST_CHECKED = 1 << 14
+_AMBIGUOUS = "eager's own kernels disagree on this scale factor"
 
 
 def _step(x: Tensor, old: Size, new: Size, factor: float | None, dtype: DType) -> Tensor:
@@ -32,13 +33,22 @@ def _clamped(x: Tensor, dim: int, positions: Tensor) -> Tensor:
     return select_along(x, dim, positions.minimum(x.shape[dim] - 1).maximum(0))
 
 
+def _exclude(x: Tensor, size: Size, *special: Size) -> None:
+    """At these sizes, some of eager's kernels ignore the scale factor."""
+    if size in special:
+        raise Unsupported(_AMBIGUOUS)
+    for other in special:
+        if not x.graph.ranges.proves(differs := compare("ne", size, other)):
+            x.graph.guard(differs, f"at these sizes, {_AMBIGUOUS}")
+
+
 def _nearest(centre: float) -> Resize:
     def resize(x: Tensor, dim: int, size: Size, factor: float | None) -> Tensor:
         old = x.shape[dim]
         if (times := _whole_factor(old, size, factor, centre)) is not None:
             return x.along(dim, size, lambda at: floordiv(at, times))
-        if factor not in (None, 1, 2) and centre == 0 and size in (old, 2 * old):
-            raise Unsupported("eager's own kernels disagree on this scale factor")
+        if factor not in (None, 1, 2) and centre == 0:
+            _exclude(x, size, old, 2 * old)
         source = (_places(x, size, DType.f32) + centre) * _step(x, old, size, factor, DType.f32)
         return _clamped(x, dim, source.to(DType.i32))
 
@@ -75,8 +85,8 @@ def _blending(weights: Callable[[Tensor], dict[int, Tensor]], aligns_corners: bo
         old, x = x.shape[dim], x.widen()
         if not x.dtype.is_float:
             raise Unsupported("it blends integers")
-        if size == old and factor not in (None, 1) and not aligns_corners:
-            raise Unsupported("eager's own kernels disagree on this scale factor")
+        if factor not in (None, 1) and not aligns_corners:
+            _exclude(x, size, old)
         if size == old:
             return x
         if aligns_corners:

@@ -171,6 +171,7 @@ def _embedding_backward(
         raise Unsupported("the gradient is sparse")
     writes = _Along.slices(call.full(0), 0, rows)
     places = writes.positions
+    call.graph.require_equal(gradient.numel, places.numel)
     mask = None if padding == -1 else places.ne(padding)
     result = combine_into(writes.x, gradient.reshape(places.shape), "add", [PLACE, dims(2)[1]], places, mask=mask)
     return result / writes.counts().maximum(1).to(result.dtype) if by_frequency else result
@@ -188,6 +189,7 @@ def _histc(call: Call, x: Tensor, bins: Size, low: Any, high: Any) -> Tensor:
 
 @sizing_rule("bincount")
 def _bincount(call: Call, x: Tensor, weights: Tensor | None, least: Size) -> Tensor:
+    call.graph.require_le(0, least, "bincount's minlength is negative")
     size = (extreme(x.to(DType.i64), [0], "max").maximum(-1) + 1).maximum(least)
     reveal_size(size, call.shape[0])
     return _Along.slices(call.full(0), 0, x).write(1 if weights is None else weights, "add")
