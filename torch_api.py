@@ -4,6 +4,7 @@ import io
 import math
 import operator
 import pickle
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
@@ -181,6 +182,46 @@ def watching_answers(note: Callable[[str, Any, bool], None]) -> Iterator[None]:
     asking, checking = watched(SymNode.guard_bool, "bool"), watched(SymNode.expect_true, "check")
     with patch.multiple(SymNode, guard_bool=asking, expect_true=checking):
         yield
+
+
+def is_folded_literal(tensor: Any) -> bool:
+    """Whether tracing knows a tensor's value, as it does for what is computed from literals of one element."""
+    return isinstance(tensor, torch.Tensor) and is_fake(tensor) and getattr(tensor, "constant", None) is not None
+
+
+@contextmanager
+def without_folding_literals() -> Iterator[None]:
+    from unittest.mock import patch
+
+    with (
+        patch("torch._subclasses.fake_tensor.CONSTANT_NUMEL_LIMIT", -1),
+        patch("torch.fx.experimental.proxy_tensor.CONSTANT_NUMEL_LIMIT", -1),
+    ):
+        yield
+
+
+def with_own_numbers_in_bodies() -> AbstractContextManager[Any]:
+    """Tracing gives every `.item()` or `nonzero` of one tensor the same symbol. What a branch of a `cond` checks of
+    that would then be taken to hold in the other branch, and outside.
+    """
+    from unittest.mock import patch
+
+    from torch._subclasses.fake_tensor import FakeTensor
+
+    def is_kept_apart(number: Any) -> bool:
+        if not isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool) or number.node.hint is not None:
+            return False
+        return any("_higher_order_ops" in frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
+
+    def outside_bodies(memo: Any) -> property:
+        return property(
+            lambda tensor: None if is_kept_apart(number := memo.__get__(tensor)) else number,
+            lambda tensor, number: None if is_kept_apart(number) else memo.__set__(tensor, number),
+        )
+
+    names = ("item_memo", "nonzero_memo", "unique_memo", "unique_consecutive_memo")
+    memos: dict[str, Any] = {name: outside_bodies(vars(FakeTensor)[name]) for name in names}
+    return patch.multiple(FakeTensor, **memos)
 
 
 @contextmanager

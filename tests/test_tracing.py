@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import stepwell
 import torch
-from harness import DEVICE, check
+from harness import DEVICE, check, on_device
 from stepwell import StepwellError
 from torch.nn.attention.flex_attention import flex_attention
 
@@ -338,3 +338,81 @@ def test_proxies_among_the_attributes_do_no_harm():
     model, table = torch.nn.ReLU(), collections.OrderedDict(a=1)
     vars(model)["helper"] = SimpleNamespace(dead=weakref.proxy(torch.nn.ReLU()), live=weakref.proxy(table))
     assert stepwell.compile(model, torch.ones(1))(-torch.ones(1)) == 0
+
+
+def _assigned(x):
+    total = torch.tensor([0.0], device=x.device)
+    total[0] = x.sum()
+    return x * total.item()
+
+
+def _increased_by_a_number(x):
+    total = torch.tensor(0.0, device=x.device)
+    total += x[0].item()
+    return x * total.item()
+
+
+def _changed_through_a_view(x):
+    position = torch.tensor([0], device=x.device)
+    position.view(()).add_(x[0].long())
+    return x * position.item()
+
+
+def _changed_in_a_list(x):
+    first = x[:1] * 1
+    before = first.item()
+    torch._foreach_add_([first], 1)
+    return x * before + first.item()
+
+
+@pytest.mark.parametrize("program", [_assigned, _increased_by_a_number, _changed_through_a_view, _changed_in_a_list])
+def test_a_number_is_read_from_a_tensor_as_it_is_after_a_write(program):
+    example, other = on_device([torch.tensor([1.0, 2.0, 3.0]), torch.tensor([2.0, 5.0, 7.0])])
+    compiled = stepwell.compile(program, (example,))
+    assert torch.equal(compiled(example), program(example))
+    assert torch.equal(compiled(other), program(other))
+
+
+def test_what_a_branch_checks_of_a_number_holds_only_there():
+    def program(x, factor):
+        def checked(x):
+            number = factor.item()
+            torch._check(number == 3)
+            return x * number
+
+        return torch.cond(factor == 3, checked, lambda x: x + 1, (x,)) * factor.item()
+
+    x, three, five = on_device([torch.tensor([1.0, 2.0, 3.0]), torch.tensor(3), torch.tensor(5)])
+    compiled = stepwell.compile(program, (x, three))
+    assert (compiled(x, three).tolist(), compiled(x, five).tolist()) == ([9, 18, 27], [10, 15, 20])
+
+
+def test_what_a_branch_assumes_of_a_mask_holds_only_there():
+    def program(x, mask):
+        return torch.cond(mask.all(), lambda: (x[mask] + x).sum(), lambda: (x[mask] * x[mask]).sum(), ())
+
+    x, full, part = on_device([torch.tensor([1.0, 2.0, 3.0]), torch.ones(3) > 0, torch.arange(3) > 0])
+    compiled = stepwell.compile(program, (x, full))
+    assert (compiled(x, full), compiled(x, part)) == (12, 13)
+
+
+def test_a_quotient_may_be_divided_by_a_negative_number():
+    def program(x):
+        return x.sum() * 0 - (x.size(0) // 2 // -2)
+
+    shapes, (example, five) = ({0: torch.export.Dim.AUTO},), on_device([torch.ones(8), torch.ones(5)])
+    assert stepwell.compile(program, (example,), dynamic_shapes=shapes)(five) == 1
+
+    module = torch.nn.Module()
+    module.forward = program
+    exported = stepwell.compile(torch.export.export(module, (example,), dynamic_shapes=shapes))
+    assert exported(example) == 2
+    with pytest.raises(stepwell.StepwellError, match="joined two divisions"):
+        exported(five)
+
+
+def test_rounding_a_size_to_tens_is_refused():
+    with pytest.raises(stepwell.StepwellError, match="round with //"):
+        stepwell.compile(
+            lambda x: x + round(x.size(0), -1), (torch.ones(7),), dynamic_shapes=({0: torch.export.Dim.AUTO},)
+        )

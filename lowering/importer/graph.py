@@ -25,7 +25,7 @@ from .assumptions import assumed_by_op
 from .attention import differentiated_by, fixed_block_size, with_eager_types
 from .custom_ops import LOWERINGS, trace_lowering
 from .locations import location_of
-from .settled import TESTS_A_SIZE, assumed_by_arithmetic
+from .settled import DIVIDES_TWICE, TESTS_A_SIZE, assumed_by_arithmetic
 from .sizes import Sizes, is_size
 
 _DROPPED = ("aten._assert_tensor_metadata.", "aten.sym_constrain_range", "prims._make_token.", "prims._sink_tokens.")
@@ -211,7 +211,7 @@ class GraphImporter:
             folded = None  # tracing takes no float to be NaN, and a boolean that the program checks to be true
         if folded is not None:
             for condition in assumed_by_arithmetic(callee.split(".")[1], args, folded, self.sizes.ranges()):
-                self.guard(condition, TESTS_A_SIZE)
+                self.guard(condition, DIVIDES_TWICE if callee in _DIVISIONS else TESTS_A_SIZE)
             return folded
         if example is None and node.users:
             raise StepwellError(f"the graph does not record what its node '{node.name}' returns")

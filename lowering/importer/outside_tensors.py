@@ -19,6 +19,18 @@ _READS = ("item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__floa
 _IN_PLACE_OPERATORS = {f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow")}
 
 
+def _is_in_place(name: str) -> bool:
+    return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+
+
+def written_by(name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that a call of the program's changes."""
+    name = name.partition(".")[0]
+    is_in_place = _is_in_place(name) or name == "__setitem__" or kwargs.get("inplace")
+    target = args[0] if is_in_place and args else kwargs.get("out")
+    return [each for each in _as_items(target) if isinstance(each, Tensor)]
+
+
 class OutsideTensors:
     def __init__(self) -> None:
         self.is_read_into_python = False
@@ -34,7 +46,7 @@ class OutsideTensors:
         if not tensors or not all(id(tensor) in self._seen or id(tensor) in self._derived for tensor in tensors):
             return function(*args, **kwargs)
         name = getattr(function, "__name__", "").partition(".")[0]
-        if name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__")) or "out" in kwargs:
+        if _is_in_place(name) or "out" in kwargs:
             with torch_api.for_real():
                 self._saved = {id(tensor): (tensor, tensor.detach().clone()) for tensor in real} | self._saved
         result = function(*args, **kwargs)

@@ -11,11 +11,12 @@ from typing import Any
 import sympy
 
 from ...ir.ranges import Ranges
-from ...ir.symbolic import compare, is_symbolic, maximum, minimum, plain
+from ...ir.symbolic import Size, compare, divisors_in, floordiv, is_symbolic, maximum, minimum, plain
 from .assumptions import ASSUMED_LEAST, Conditions, equality, may_be_small
 from .size_tests import SizeTest
 from .sizes import Sizes, expression_of, is_size
 
+DIVIDES_TWICE = "tracing joined two divisions of a size into one, which is wrong for this negative divisor"
 TESTS_A_SIZE = "the program tests a size, and was traced for one of at least 2; compile 0 and 1 on their own"
 _EXACTLY: dict[str, Callable[..., Any]] = {
     **{name: partial(compare, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
@@ -29,6 +30,8 @@ _EXACTLY: dict[str, Callable[..., Any]] = {
 def assumed_by_arithmetic(name: str, operands: Sequence[Any], traced: Any, ranges: Ranges) -> Conditions:
     """Under which `traced` is the result for these sizes or conditions."""
     are_sizes = all(is_symbolic(each) or type(each) is int for each in operands)
+    if name == "floordiv" and are_sizes:
+        return _assumed_by_division(*operands, traced=traced, ranges=ranges)
     if name not in _EXACTLY or not are_sizes or not may_be_small(ranges, *operands):
         return []
     exact = _EXACTLY[name](*operands)
@@ -39,6 +42,12 @@ def assumed_by_arithmetic(name: str, operands: Sequence[Any], traced: Any, range
     else:
         condition = exact if traced else plain(sympy.to_nnf(sympy.Not(exact)))
     return [] if ranges.proves(condition) else [condition]
+
+
+def _assumed_by_division(dividend: Size, divisor: Size, *, traced: Size, ranges: Ranges) -> Conditions:
+    """Tracing rewrites `n // a // b` as `n // (a * b)`, as if `b` could not be negative."""
+    is_safe = ranges.proves_le(0, divisor) or not divisors_in(dividend)
+    return [] if is_safe else [compare("eq", floordiv(dividend, divisor), traced)]
 
 
 def assumed_by_test(test: SizeTest, sizes: Sizes) -> Conditions:

@@ -2,6 +2,7 @@
 
 import threading
 import warnings
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -14,8 +15,9 @@ from ...ir.errors import StepwellError
 from .assignments import Assignments
 from .attention import without_transposed_blocks
 from .mistyped import right_types
-from .outside_tensors import OutsideTensors
+from .outside_tensors import OutsideTensors, written_by
 from .program import Inputs
+from .python_numbers import with_pythons_integers
 from .quiet import quietly
 from .size_tests import SizeTest, noting_size_tests
 
@@ -24,12 +26,17 @@ _RESHAPES_IN_PLACE = ("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", 
 _exporting = threading.RLock()  # export works through global state, and so do the patches around it
 
 
+class _LiteralChanged(BaseException):
+    """Tracing folds a literal of one element into what reads it, and misses some writes. No program catches this."""
+
+
 class _Recording(TorchFunctionMode):
     """Sees the calls that never reach PyTorch's dispatcher, and so would leave no node."""
 
-    def __init__(self, outside: OutsideTensors) -> None:
+    def __init__(self, outside: OutsideTensors, stops_at_literals: bool) -> None:
         super().__init__()
         self._outside = outside
+        self._stops_at_literals = stops_at_literals
         self._same: dict[int, list[Tensor]] = {}  # by id, all the tensors that are one object in eager
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -37,7 +44,12 @@ class _Recording(TorchFunctionMode):
         if name == "__set__" and func.__self__.__name__ == "data":
             raise StepwellError("an assignment to a tensor's .data cannot be traced; use copy_")
         is_watched = not torch.compiler.is_dynamo_compiling() and torch_api.is_faking()
+        written = written_by(name, args, kwargs) if is_watched else []
+        if self._stops_at_literals and any(map(torch_api.is_folded_literal, written)):
+            raise _LiteralChanged
         result = self._outside.watch(func, args, kwargs) if is_watched else func(*args, **kwargs)
+        if name.startswith("_foreach_"):  # or a later `.item()` would be taken to give what an earlier one did
+            torch.autograd.graph.increment_version([each for each in written if torch_api.is_fake(each)])
         if func is Tensor.contiguous and result is args[0]:
             # It may yet copy a later input, so the trace needs the op, with a result apart from its operand.
             result = aten.contiguous.default(aten.alias.default(result), **kwargs)
@@ -56,6 +68,14 @@ def export_faithfully(
     module: torch.nn.Module, program: Any, inputs: Inputs, dynamic_shapes: Any
 ) -> tuple[ExportedProgram, list[SizeTest]]:
     """`program` is `module`, or the function that it wraps."""
+    with suppress(_LiteralChanged):
+        return _export(module, program, inputs, dynamic_shapes, folds_literals=True)
+    return _export(module, program, inputs, dynamic_shapes, folds_literals=False)
+
+
+def _export(
+    module: torch.nn.Module, program: Any, inputs: Inputs, dynamic_shapes: Any, folds_literals: bool
+) -> tuple[ExportedProgram, list[SizeTest]]:
     outside, assignments = OutsideTensors(), Assignments(module, program)
     try:
         with (
@@ -66,11 +86,14 @@ def export_faithfully(
             torch_api.with_torch_function(),
             torch_api.without_naming_aliases(),
             torch_api.with_builtin_min_and_max(),
+            torch_api.with_own_numbers_in_bodies(),
+            nullcontext() if folds_literals else torch_api.without_folding_literals(),
+            with_pythons_integers(),
             torch_api.exporting_quickly(),
             torch.no_grad(),
             right_types(),
             without_transposed_blocks(),
-            _Recording(outside),
+            _Recording(outside, stops_at_literals=folds_literals),
             noting_size_tests() as size_tests,
         ):
             exported = torch.export.export(module, *inputs, dynamic_shapes=dynamic_shapes, strict=False)
