@@ -70,6 +70,18 @@ def test_scans_and_branches_are_compiled_under_it():
     assert_close(compiled(x, w), expected)
 
 
+def test_it_is_refused_inside_a_branch_where_tracing_would_ignore_it():
+    def branch(x):
+        with autocast():
+            return (x @ x).float()
+
+    def program(x):
+        return torch.cond(x.sum() > 0, branch, lambda x: x @ x, (x,))
+
+    with pytest.raises(stepwell.StepwellError, match="ignores autocast inside a branch"):
+        stepwell.compile(program, (torch.ones(8, 8, device=DEVICE),))
+
+
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_flex_attention_is_compiled_under_it():
     def attend(x):

@@ -305,6 +305,7 @@ def test_a_size_may_be_compared_with_data_or_a_float():
     check(program, torch.randn(6), torch.tensor(3), also=also, dynamic_shapes=({0: ROWS}, None))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="this PyTorch exports such a check as a call of Python")
 def test_a_check_of_a_boolean_from_a_tensor_stays():
     def program(x):
         is_positive = (x.sum() > 0).item()
@@ -455,6 +456,7 @@ def test_a_diagonal_that_was_traced_with_one_element_is_not_read_from_nothing():
         compiled(torch.randn(2, 0, device=DEVICE))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="this PyTorch gives the length a symbol of its own")
 @pytest.mark.parametrize(
     ("use", "fallbacks"),
     [

@@ -373,6 +373,17 @@ def test_a_number_is_read_from_a_tensor_as_it_is_after_a_write(program):
     assert torch.equal(compiled(other), program(other))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="this PyTorch lets no branch change a tensor")
+def test_a_number_is_read_from_a_literal_as_a_branch_left_it():
+    def program(x):
+        count = torch.tensor(0, device=x.device)
+        return torch.cond(x.sum() > 0, lambda: count.add_(1) * 2, lambda: count * 2, ()), count.item()
+
+    (x,) = on_device([torch.ones(2)])
+    compiled = stepwell.compile(program, (x,))
+    assert (compiled(x), compiled(-x)) == ((2, 1), (0, 0))
+
+
 def test_what_a_branch_checks_of_a_number_holds_only_there():
     def program(x, factor):
         def checked(x):

@@ -16,9 +16,10 @@ from ...dialects.aten import AtenCallOp
 from ...dialects.program import CONTROL_FLOW, ranges_of, top_level
 from ...ir.builder import Builder, replace, terminator
 from ...ir.dtypes import DType
+from ...ir.errors import StepwellError
 from ...ir.layout import Order, dense_strides, memory_order
 from ...ir.literals import PROGRAM_DEVICE, Named, Ref
-from ...ir.op import name_value
+from ...ir.op import name_value, source_of
 from ...ir.ranges import Ranges
 from ...ir.types import TensorType, dtype_of, tensor_type, type_of
 from . import rules  # noqa: F401 (fills the tables)
@@ -41,6 +42,10 @@ def _resolve(ops: list[Operation], modes: Modes) -> None:
     enabled = [mode for mode in modes.values() if mode[2]]
     for op in (op for op in ops if isinstance(op, AtenCallOp)):
         if op.callee == _AUTOCAST:
+            if op.args[2] and getattr(op.parent_op(), "callee", None) in CONTROL_FLOW:
+                raise StepwellError(
+                    "tracing ignores autocast inside a branch or a loop; cast with .to()", source_of(op)
+                )
             _open(op, {**modes, op.args[0]: op.args[:4]})
         elif enabled and op.callee in _ONLY_RUN_REGIONS:
             _resolve([inner for region in op.regions for inner in region.block.ops], modes)

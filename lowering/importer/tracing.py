@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
+from torch.fx import GraphModule
 from torch.overrides import TorchFunctionMode
 
 from ... import torch_api
@@ -73,6 +74,14 @@ def export_faithfully(
     return _export(module, program, inputs, dynamic_shapes, folds_literals=False)
 
 
+def _may_change_a_literal_in_a_body(main: GraphModule) -> bool:
+    """The calls in the body of a `cond` or a loop do not reach `_Recording`."""
+    bodies = (body for body in main.modules() if isinstance(body, GraphModule) and body is not main)
+    schemas = (torch_api.schema_of(node.target) for body in bodies for node in body.graph.nodes)
+    literals = main.graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default)
+    return bool(literals) and any(schema and schema.is_mutable for schema in schemas)
+
+
 def _export(
     module: torch.nn.Module, program: Any, inputs: Inputs, dynamic_shapes: Any, folds_literals: bool
 ) -> tuple[ExportedProgram, list[SizeTest]]:
@@ -100,6 +109,8 @@ def _export(
     except Exception:
         assignments.check()  # which says better what is wrong
         raise
+    if folds_literals and _may_change_a_literal_in_a_body(exported.graph_module):
+        raise _LiteralChanged
     outside.put_into(exported)
     assignments.apply_to(exported)
     if outside.is_read_into_python:

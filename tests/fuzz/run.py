@@ -45,7 +45,9 @@ _GUARDS = re.compile(
     r"|too small for this op|tests a size|another sign than when traced"
 )
 # Tracing takes a size that depends on data to be over 1. Where it is not, the program is refused when it runs.
-_ASSUMED_OF_SIZES = re.compile(r"on data is not|traced for other|Runtime assertion failed|but PyTorch gave")
+_ASSUMED_OF_SIZES = re.compile(
+    r"on data is not|traced for other|Runtime assertion failed|but PyTorch gave|\bu\d.* do not broadcast"
+)
 _SIZES_FROM_DATA = re.compile(r"nonzero\(\)|masked_select|bincount")
 
 
