@@ -384,6 +384,21 @@ def test_a_number_is_read_from_a_literal_as_a_branch_left_it():
     assert (compiled(x), compiled(-x)) == ((2, 1), (0, 0))
 
 
+@pytest.mark.filterwarnings("ignore:compiled calls will not set")
+def test_tracing_again_for_a_changed_literal_leaves_no_fake_behind():
+    state = SimpleNamespace(doubled=None)
+
+    def program(x):
+        if state.doubled is None:
+            state.doubled = x * 2
+        return _assigned(state.doubled)
+
+    example, other = on_device([torch.ones(2), torch.tensor([1.0, 2.0])])
+    compiled = stepwell.compile(program, (example,))
+    assert state.doubled is None
+    assert compiled(other).tolist() == [12, 24]
+
+
 def test_what_a_branch_checks_of_a_number_holds_only_there():
     def program(x, factor):
         def checked(x):

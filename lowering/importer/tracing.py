@@ -27,17 +27,17 @@ _RESHAPES_IN_PLACE = ("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", 
 _exporting = threading.RLock()  # export works through global state, and so do the patches around it
 
 
-class _LiteralChanged(BaseException):
-    """Tracing folds a literal of one element into what reads it, and misses some writes. No program catches this."""
+class _LiteralChanged(Exception):
+    """Tracing folds a literal of one element into what reads it, and misses some writes."""
 
 
 class _Recording(TorchFunctionMode):
     """Sees the calls that never reach PyTorch's dispatcher, and so would leave no node."""
 
-    def __init__(self, outside: OutsideTensors, stops_at_literals: bool) -> None:
+    def __init__(self, outside: OutsideTensors) -> None:
         super().__init__()
+        self.has_changed_a_literal = False
         self._outside = outside
-        self._stops_at_literals = stops_at_literals
         self._same: dict[int, list[Tensor]] = {}  # by id, all the tensors that are one object in eager
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -46,8 +46,8 @@ class _Recording(TorchFunctionMode):
             raise StepwellError("an assignment to a tensor's .data cannot be traced; use copy_")
         is_watched = not torch.compiler.is_dynamo_compiling() and torch_api.is_faking()
         written = written_by(name, args, kwargs) if is_watched else []
-        if self._stops_at_literals and any(map(torch_api.is_folded_literal, written)):
-            raise _LiteralChanged
+        if any(map(torch_api.is_folded_literal, written)):
+            self.has_changed_a_literal = True
         result = self._outside.watch(func, args, kwargs) if is_watched else func(*args, **kwargs)
         if name.startswith("_foreach_"):  # or a later `.item()` would be taken to give what an earlier one did
             torch.autograd.graph.increment_version([each for each in written if torch_api.is_fake(each)])
@@ -86,6 +86,7 @@ def _export(
     module: torch.nn.Module, program: Any, inputs: Inputs, dynamic_shapes: Any, folds_literals: bool
 ) -> tuple[ExportedProgram, list[SizeTest]]:
     outside, assignments = OutsideTensors(), Assignments(module, program)
+    recording = _Recording(outside)
     try:
         with (
             _exporting,
@@ -102,14 +103,16 @@ def _export(
             torch.no_grad(),
             right_types(),
             without_transposed_blocks(),
-            _Recording(outside, stops_at_literals=folds_literals),
+            recording,
             noting_size_tests() as size_tests,
         ):
             exported = torch.export.export(module, *inputs, dynamic_shapes=dynamic_shapes, strict=False)
     except Exception:
         assignments.check()  # which says better what is wrong
+        if folds_literals and recording.has_changed_a_literal:
+            raise _LiteralChanged from None
         raise
-    if folds_literals and _may_change_a_literal_in_a_body(exported.graph_module):
+    if folds_literals and (recording.has_changed_a_literal or _may_change_a_literal_in_a_body(exported.graph_module)):
         raise _LiteralChanged
     outside.put_into(exported)
     assignments.apply_to(exported)
