@@ -166,21 +166,21 @@ def is_behind_min_or_max(code: CodeType) -> bool:
 
 
 @contextmanager
-def watching_answers(note: Callable[[str, Any, bool], None]) -> Iterator[None]:
-    """Gives `note` the node of each `SymBool` that becomes a "bool" or passes a "check", and the answer."""
+def watching_answers(note: Callable[[str, Any, Any], None]) -> Iterator[None]:
+    """Gives `note` each node that becomes a "bool", "int" or "float" or passes a "check", and the answer."""
     from unittest.mock import patch
 
     from torch.fx.experimental.sym_node import SymNode
 
     def watched(method: Any, name: str) -> Any:
-        def answer(node: Any, *where: Any) -> bool:
+        def answer(node: Any, *where: Any) -> Any:
             note(name, node, result := method(node, *where))
             return result
 
         return answer
 
-    asking, checking = watched(SymNode.guard_bool, "bool"), watched(SymNode.expect_true, "check")
-    with patch.multiple(SymNode, guard_bool=asking, expect_true=checking):
+    names = {"guard_bool": "bool", "guard_int": "int", "guard_float": "float", "expect_true": "check"}
+    with patch.multiple(SymNode, **{method: watched(getattr(SymNode, method), name) for method, name in names.items()}):
         yield
 
 

@@ -264,6 +264,12 @@ TESTING = {  # a number from a size, and the greatest size at which tracing has 
     "a branch": (lambda n: 5 if n == 1 else 7, 1),
     "truth": (lambda n: n or 9, 0),
     "floats": (lambda n: 5 if n / 2 > 0.7 else 7, 1),
+    "a conversion": (lambda n: int(min(n, 2)), 1),
+    "a count of steps": (lambda n: sum(range(min(n, 2))), 1),
+    "an index into a list": (lambda n: [5, 6, 7][min(n, 2)], 1),
+    "a conversion of a float": (lambda n: float(min(n, 2) / 4), 1),
+    "a count of pieces": (lambda n: len(torch.ones(min(n, 2)).unbind()), 1),
+    "an argument that is never traced": (lambda n: torch.ones(4, 4).diagonal(min(n, 2)).numel(), 1),
 }
 
 
@@ -275,6 +281,12 @@ def test_a_size_that_would_answer_a_test_otherwise_is_refused(name):
     )
     with pytest.raises(stepwell.StepwellError, match="tests a size"):
         compiled(*on_device([torch.randn(size)]))
+
+
+def test_a_size_of_at_most_two_is_not_taken_to_be_two():
+    compiled = check(lambda x: x * len(x), torch.randn(2), dynamic_shapes=({0: Dim("rows", max=2)},))
+    with pytest.raises(stepwell.StepwellError, match="needs its value"):
+        compiled(*on_device([torch.randn(1)]))
 
 
 @pytest.mark.parametrize("name", ["abs", "a comparison"])

@@ -1,6 +1,6 @@
 """Guards for the tests and arithmetic that tracing settles by taking a size to be at least 2.
 
-It takes `n > 0` to be true, and `max(n, 1)` to be `n`.
+It takes `n > 0` to be true, `max(n, 1)` to be `n`, and `int(min(n, 2))` to be 2.
 """
 
 import math
@@ -17,10 +17,11 @@ from .size_tests import SizeTest
 from .sizes import Sizes, expression_of, is_size
 
 DIVIDES_TWICE = "tracing joined two divisions of a size into one, which is wrong for this negative divisor"
-TESTS_A_SIZE = "the program tests a size, and was traced for one of at least 2; compile 0 and 1 on their own"
+TESTS_A_SIZE = "the program tests a size or needs its value, and was traced for at least 2; compile 0 and 1 on their own"
 _EXACTLY: dict[str, Callable[..., Any]] = {
     **{name: partial(compare, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     **dict.fromkeys(("bool", "check"), lambda value: compare("ne", value, 0) if is_size(value) else value),
+    "int": lambda value: value,
     "abs": lambda value: maximum(value, -value),
     "sym_max": maximum,
     "sym_min": minimum,

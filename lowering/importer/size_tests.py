@@ -1,9 +1,10 @@
-"""Noting where the program's Python tests a size, as `if n == 1` and `max(n, 1)` do.
+"""Noting where the program's Python tests a size, as `if n == 1`, `max(n, 1)` and `range(min(n, 2))` do.
 
 Tracing answers these as if the size were at least 2, and leaves neither a node nor a guard.
 """
 
 import inspect
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -21,14 +22,15 @@ Line = tuple[str, int]
 _GIVING_NUMBERS = ("abs", "sym_max", "sym_min")
 _OF_NUMBERS = ("eq", "ne", "lt", "le", "gt", "ge", "bool", *_GIVING_NUMBERS)
 _JOINING = ("and", "or", "rand", "ror", "sym_not")
+_TRACED_KINDS = {"int": torch.SymInt, "float": torch.SymFloat}
 
 
 @dataclass(frozen=True, eq=False)
 class SizeTest:
-    name: str  # of the operator, or "check" for `torch._check`
+    name: str  # of the operator or conversion, or "check" for `torch._check`
     operands: tuple[Any, ...]
     result: Any
-    line: Line
+    line: Line | None
 
 
 class _Notes:
@@ -48,8 +50,11 @@ class _Notes:
             if isinstance(operand, torch.SymBool) and (known := self._open.get(id(torch_api.size_node(operand)))):
                 self._keep_open(result, known[1])
 
-    def answered(self, name: str, node: Any, answer: bool) -> None:
-        if known := self._open.get(id(node)):
+    def answered(self, name: str, node: Any, answer: float) -> None:
+        if name in _TRACED_KINDS:  # whoever asks, the number may end up in the graph
+            frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(inspect.currentframe())]
+            self.tests.append(SizeTest(name, (_TRACED_KINDS[name](node),), answer, innermost(frames[::-1])))
+        elif known := self._open.get(id(node)):
             self.tests.append(SizeTest(name, known[:1], answer, known[1]))
 
     def _keep_open(self, result: Any, line: Line) -> None:
