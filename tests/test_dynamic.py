@@ -554,10 +554,17 @@ def test_an_index_is_not_checked_in_lanes_that_did_not_load_it():
 
 @pytest.mark.parametrize("cut", [lambda x: x.chunk(2), lambda x: x.split(1)], ids=["chunk", "split"])
 def test_a_size_that_gives_fewer_pieces_than_were_traced_is_refused(cut):
-    compiled = stepwell.compile(lambda x: cut(x)[-1] + 1, (torch.ones(2),), dynamic_shapes=({0: Dim("n", max=2)},))
-    assert compiled(torch.arange(2.0)).tolist() == [2]
-    with pytest.raises(stepwell.StepwellError, match="traced for other sizes"):
-        compiled(torch.ones(1))
+    module = torch.nn.Module()
+    module.forward = lambda x: cut(x)[-1] + 1
+    inputs, shapes = (torch.ones(2),), ({0: Dim("n", max=2)},)
+    refusals = {
+        "needs its value": stepwell.compile(module, inputs, dynamic_shapes=shapes),
+        "traced for other sizes": stepwell.compile(torch.export.export(module, inputs, dynamic_shapes=shapes)),
+    }
+    for message, compiled in refusals.items():
+        assert compiled(torch.arange(2.0)).tolist() == [2]
+        with pytest.raises(stepwell.StepwellError, match=message):
+            compiled(torch.ones(1))
 
 
 def test_arithmetic_on_a_dynamic_integer_may_pass_64_bits():

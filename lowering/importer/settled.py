@@ -17,7 +17,7 @@ from .size_tests import SizeTest
 from .sizes import Sizes, expression_of, is_size
 
 DIVIDES_TWICE = "tracing joined two divisions of a size into one, which is wrong for this negative divisor"
-TESTS_A_SIZE = "the program tests a size or needs its value, and was traced for at least 2; compile 0 and 1 on their own"
+TESTS_A_SIZE = "the program tests a size or needs its value, and was traced for 2 or more; compile 0 and 1 on their own"
 _EXACTLY: dict[str, Callable[..., Any]] = {
     **{name: partial(compare, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     **dict.fromkeys(("bool", "check"), lambda value: compare("ne", value, 0) if is_size(value) else value),
