@@ -1,7 +1,6 @@
 """The PyTorch operator behind `inline_asm_elementwise`: eagerly, and under tracing, autograd and `vmap`."""
 
 import os
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
@@ -161,9 +160,9 @@ def _at_the_users_line() -> Iterator[None]:
     try:
         yield
     except StepwellError as error:
-        from .lowering.importer.locations import innermost
+        from .lowering.importer.locations import running_line
 
-        frame = innermost([(frame.filename, frame.lineno or 0) for frame in traceback.extract_stack()])
+        frame = running_line()
         if frame and frame[0].startswith(_RUNTIME):  # an interpreter knows the line better
             frame = None
         reason = str(error).removeprefix(f"{error.source}: ")

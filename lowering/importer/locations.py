@@ -1,7 +1,9 @@
 """Finding the user's line among the frames of a stack."""
 
+import inspect
 import os
 import re
+import traceback
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -21,6 +23,12 @@ def innermost(frames: Sequence[tuple[str, int]]) -> tuple[str, int] | None:
         (file, line) for file, line in frames if not file.startswith(_OURS) and not _NOT_WRITTEN_BY_USER.search(file)
     ]
     return own[-1] if own else None
+
+
+def running_line() -> tuple[str, int] | None:
+    """The user's line that led to this call."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    return innermost([(frame.f_code.co_filename, line or 0) for frame, line in frames][::-1])
 
 
 @lru_cache(maxsize=4096)

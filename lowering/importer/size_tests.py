@@ -4,7 +4,6 @@ Tracing answers these as if the size were at least 2, and leaves neither a node 
 """
 
 import inspect
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from typing import Any
 import torch
 
 from ... import torch_api
-from .locations import innermost
+from .locations import innermost, running_line
 from .outside_tensors import OutsideTensors
 from .python_state import is_installed
 
@@ -52,8 +51,7 @@ class _Notes:
 
     def answered(self, name: str, node: Any, answer: float) -> None:
         if name in _TRACED_KINDS:  # whoever asks, the number may end up in the graph
-            frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(inspect.currentframe())]
-            self.tests.append(SizeTest(name, (_TRACED_KINDS[name](node),), answer, innermost(frames[::-1])))
+            self.tests.append(SizeTest(name, (_TRACED_KINDS[name](node),), answer, running_line()))
         elif known := self._open.get(id(node)):
             self.tests.append(SizeTest(name, known[:1], answer, known[1]))
 
