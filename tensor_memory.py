@@ -19,11 +19,16 @@ def has_strides(tensor: torch.Tensor, strides: Sequence[int]) -> bool:
     return all(size == 1 or own == wanted for size, own, wanted in zip(tensor.shape, actual, strides))
 
 
+def without_repeats(tensor: torch.Tensor) -> tuple[slice, ...]:
+    """An index that keeps only the first element along each expanded dimension."""
+    return tuple(slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride())
+
+
 def fill(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     """`target.copy_(source)`, also for a target that repeats its elements, given a source that repeats them alike."""
     if 0 not in target.stride():
         return target.copy_(source)
-    once = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in target.stride())
+    once = without_repeats(target)
     target[once].copy_(source[once])
     return target
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import torch_api
 from ..ir.errors import StepwellError
-from ..tensor_memory import fill
+from ..tensor_memory import fill, without_repeats
 from .attention import attend_in_pieces, differentiate_in_pieces
 from .templates import run_traced
 
@@ -134,20 +134,11 @@ def call(callee: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[An
         raise _failure(callee, error) from error
 
 
-def _may_overlap(tensor: Tensor) -> bool:
-    reach = 0
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape)):
-        if size > 1 and stride <= reach:
-            return True
-        reach += stride * (size - 1)
-    return False
-
-
 def copy_of(tensor: Tensor) -> Tensor:
-    """A private copy, with the same strides unless they make elements share memory."""
-    if tensor.layout is not torch.strided or tensor.numel() == 0 or _may_overlap(tensor):
+    """A private copy with the same strides, so that a write to a repeated element reaches all of its repeats."""
+    if tensor.layout is not torch.strided or tensor.numel() == 0:
         return tensor.clone()
-    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+    return fill(tensor.new_empty_strided(tensor.shape, tensor.stride()), tensor)
 
 
 def shares_memory(left: Any, right: Any) -> bool:
@@ -167,7 +158,8 @@ def write_through(callee: str, args: Sequence[Any], kwargs: Mapping[str, Any], w
     view = call(callee, [base, *args[1:]], kwargs)[which]
     if view.numel() and not shares_memory(view, base):
         raise StepwellError(f"cannot write through {callee}: with these strides it makes a copy, not a view")
-    call("aten.copy_.default", [view, value], {})
+    once = without_repeats(view)
+    call("aten.copy_.default", [view[once], value[once]], {})
     return base
 
 

@@ -61,9 +61,9 @@ def test_conform_copies_only_when_it_must():
         calls.conform(x, (2, 1, 3), (3, 3, 1), torch.int64, "model.py:3")
 
 
-def test_copies_keep_strides_unless_they_overlap():
+def test_copies_keep_their_strides():
     assert calls.copy_of(torch.ones(4, 6)[:, ::2]).stride() == (6, 2)
-    assert calls.copy_of(torch.ones(3).expand(2, 3)).stride() == (3, 1)
+    assert calls.copy_of(torch.ones(3).expand(2, 3)).stride() == (0, 1)
 
 
 def test_aten_views_and_mutation_are_real():

@@ -111,6 +111,15 @@ class Alias:
         layout = self.storage.layout
         return self.shape == layout.shape and same_strides(self.shape, self.strides, layout.strides) and not self.offset
 
+    @property
+    def may_repeat(self) -> bool:
+        """Whether two of its elements may share memory, as in an expanded tensor or overlapping windows."""
+        layout, ranges = self.storage.layout, self.graph.ranges
+        if 0 in self.shape or not may_repeat(self.shape, self.strides, ranges):
+            return False
+        # Dynamic strides may be too hard to compare, but slicing and transposing alone repeat nothing.
+        return 0 in self.strides or may_repeat(layout.shape, layout.strides, ranges) or not self._locate_by_dimension()
+
     def axis(self, dim: int) -> int:
         return dim % max(self.rank, 1)
 

@@ -24,6 +24,7 @@ from .tensors import Tensor, Unsupported
 # The ops that may take a number from `.item()`. In the first, eager keeps it unrounded beside a 16-bit tensor.
 _ARITHMETIC = ("add", "sub", "rsub", "mul", "div")
 _TAKES_NUMBERS = (*_ARITHMETIC, "eq", "ne", "lt", "le", "gt", "ge", "fill", "masked_fill", "clamp", "full_like")
+_FILLS = ("fill_", "zero_")  # which give all repeats of an element the same value
 
 
 def apply_view_rule(scope: Scope, op: AtenCallOp, schema: Schema) -> list[Alias] | None:
@@ -56,11 +57,13 @@ def apply_rule(scope: Scope, op: AtenCallOp, schema: Schema) -> list[Alias]:
         return _apply_with_statistics(scope, op, schema, rule, call, written)
     if written and not (schema.returns_written and all(isinstance(leaf, Ref) for leaf in written)):
         raise Unsupported("it updates its arguments")
+    targets = [scope.entries[op.operands[leaf.position]] for leaf in written]  # type: ignore[union-attr]
+    if schema.op_name not in _FILLS and any(isinstance(target, Alias) and target.may_repeat for target in targets):
+        raise Unsupported("it changes a tensor whose elements may share memory")
 
     values = _compute(scope, op, schema, rule, call)
     results = _fresh(scope, call, values)
-    for position, leaf in enumerate(written):
-        target = scope.entries[op.operands[leaf.position]]  # type: ignore[union-attr]
+    for position, target in enumerate(targets):
         if isinstance(target, Alias) and not is_resized(scope, op, target, call.results[position]):
             scope.write(target, values[position])
             results[position] = target

@@ -15,6 +15,7 @@ from ...ir.errors import StepwellError
 from .mistyped import is_mistyped, right_types
 from .program import Inputs
 from .quiet import quietly, summary
+from .repeated_writes import write_to_repeats
 from .size_tests import SizeTest
 
 
@@ -46,11 +47,13 @@ def _retraced_if_need_be(exported: ExportedProgram) -> ExportedProgram:
     has_vmap = any(torch_api.is_function_transform(node.target) for graph in graphs for node in graph.nodes)
     if not has_vmap and not is_mistyped(exported.graph_module):
         return exported
+    task = "trace through the program's vmap" if has_vmap else "correct the types that it exported"
+    if write := write_to_repeats(exported.graph_module):
+        raise StepwellError(f"PyTorch cannot {task}, since {write}; write to the tensor that it is a view of")
     try:
         with quietly(), torch.no_grad(), right_types(), torch_api.without_guard_code(exported):
             return exported.run_decompositions({})
     except Exception as error:
-        task = "trace through the program's vmap" if has_vmap else "correct the types that it exported"
         raise StepwellError(f"PyTorch cannot {task}: {summary(error)}") from error
 
 

@@ -16,14 +16,13 @@ from ...ir.errors import StepwellError
 from .assignments import Assignments
 from .attention import without_transposed_blocks
 from .mistyped import right_types
-from .outside_tensors import OutsideTensors, written_by
+from .outside_tensors import RESHAPES_IN_PLACE, OutsideTensors, written_by
 from .program import Inputs
 from .python_numbers import with_pythons_integers
 from .quiet import quietly
 from .size_tests import SizeTest, noting_size_tests
 
 aten = torch.ops.aten
-_RESHAPES_IN_PLACE = ("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_")
 _exporting = threading.RLock()  # export works through global state, and so do the patches around it
 
 
@@ -58,7 +57,7 @@ class _Recording(TorchFunctionMode):
             self._same[id(result)].append(result)
         elif name == "one_hot":  # which is traced as a comparison, and would take its operand's layout
             result = result.contiguous()
-        elif name in _RESHAPES_IN_PLACE and args:
+        elif name in RESHAPES_IN_PLACE and args:
             for other in self._same.get(id(args[0]), ()):
                 if other is not result:
                     func(other, *args[1:], **kwargs)
