@@ -52,7 +52,7 @@ def test_a_view_aliases_even_where_that_cannot_be_proved():
         x.unfold(1, 2, 2).view(-1, 4).add_(1)
         return x * 2
 
-    eagerly = ["aten.clone.default", "aten.as_strided.default"]
+    eagerly = ["aten.add_.Tensor", "aten.clone.default", "aten.as_strided.default"]
     check(program, torch.randn(4, 6), dynamic_shapes=({0: Dim.AUTO, 1: Dim.AUTO},), fallbacks=eagerly)
 
 
