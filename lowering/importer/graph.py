@@ -25,6 +25,7 @@ from .assumptions import assumed_by_op
 from .attention import differentiated_by, fixed_block_size, with_eager_types
 from .custom_ops import LOWERINGS, trace_lowering
 from .locations import location_of
+from .nodes import example_of
 from .settled import DIVIDES_TWICE, TESTS_A_SIZE, assumed_by_arithmetic
 from .sizes import Sizes, is_size
 
@@ -296,7 +297,7 @@ class GraphImporter:
         inner.builder.location = self.builder.location
         with self.sizes.scope():
             for node in subgraph.graph.find_nodes(op="placeholder"):
-                example = node.meta.get("val", node.meta.get("example_value"))
+                example = example_of(node)
                 if example is None and node.users:
                     raise StepwellError(f"the graph does not record the shape of '{node.name}' in one of its subgraphs")
                 inner.add_argument(node, 0.0 if example is None else example)

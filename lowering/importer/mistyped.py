@@ -17,6 +17,7 @@ from torch.fx.node import map_arg
 
 from ... import torch_api
 from ...ir.literals import leaves, map_leaves
+from .nodes import all_nodes
 
 aten = torch.ops.aten
 Kernel = Callable[..., Any]  # gives an op's results as tensors without data
@@ -60,8 +61,7 @@ def is_mistyped(graph_module: GraphModule) -> bool:
         results = zip(leaves(node.meta["val"]), _DTYPES[node.target](*args, **kwargs))
         return any(getattr(result, "dtype", dtype) is not dtype for result, dtype in results)
 
-    graphs = [module.graph for module in graph_module.modules() if isinstance(module, GraphModule)]
-    nodes = (node for graph in graphs for node in graph.nodes if "val" in node.meta)
+    nodes = (node for node in all_nodes(graph_module) if "val" in node.meta)
     return any(is_wrong(node) for node in nodes if node.target in _DTYPES or node.target in _OVERWRITING)
 
 

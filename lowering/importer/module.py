@@ -21,6 +21,7 @@ from .graph import GraphImporter
 from .guards import import_guard
 from .hooks import outline_hooks
 from .locations import location_at
+from .nodes import all_nodes
 from .program import Program
 from .settled import TESTS_A_SIZE, assumed_by_test
 from .sizes import Sizes
@@ -91,8 +92,7 @@ def import_trace(trace: Trace) -> Program:
 
 
 def _device_of(graph_module: GraphModule) -> str:
-    graphs = [module.graph for module in graph_module.modules() if isinstance(module, GraphModule)]
-    values = leaves([node.meta.get("val") for graph in graphs for node in graph.nodes])
+    values = leaves([node.meta.get("val") for node in all_nodes(graph_module)])
     gpus = {value.device.index or 0 for value in values if isinstance(value, torch.Tensor) and value.is_cuda}
     if len(gpus) > 1:
         raise StepwellError(f"the program uses {len(gpus)} GPUs, and can be compiled for only one")

@@ -141,7 +141,7 @@ class Sizes:
             self._clamped[inner] = expression_of(value)
         if (size := self.known(value)) is not None:
             return size
-        return self._bind(expression_of(value), value, "u", _hint(value), is_extent)
+        return self._bind(expression_of(value), value, "u", hint_of(value), is_extent)
 
     def bind_inputs(self, sizes: list[tuple[Any, int | None, bool]]) -> None:
         """Takes each size of the inputs with its value in an example, and whether it is the extent of a dimension."""
@@ -149,7 +149,7 @@ class Sizes:
         for value, example, is_extent in sorted(traced, key=lambda entry: not expression_of(entry[0]).is_Symbol):
             if self.known(value) is not None:
                 continue
-            expression, hint = expression_of(value), _hint(value) if example is None else example
+            expression, hint = expression_of(value), hint_of(value) if example is None else example
             unknown, *others = expression.free_symbols
             root = None if others or not expression.is_polynomial() else symbolic.solve(expression, unknown, hint or 0)
             if root is None:
@@ -208,8 +208,9 @@ def _limit(bound: Any) -> int | None:
     return int(bound) if bound.is_Integer and abs(bound) < _NO_LIMIT else None
 
 
-def _hint(value: torch.SymInt) -> int | None:
-    hint = torch_api.size_node(value).hint
+def hint_of(value: int | torch.SymInt) -> int | None:
+    """A size's value in the example, which can be compared without adding a guard."""
+    hint = torch_api.size_node(value).hint if isinstance(value, torch.SymInt) else value
     return None if hint is None else int(hint)
 
 
@@ -218,4 +219,4 @@ def _magnitude(stride: int | torch.SymInt) -> int:
         return stride
     expression = expression_of(stride)
     guesses = dict.fromkeys(expression.free_symbols, sympy.Integer(_GUESSED_SIZE))
-    return _hint(stride) or int(expression.xreplace(guesses))
+    return hint_of(stride) or int(expression.xreplace(guesses))

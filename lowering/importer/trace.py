@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 from ... import torch_api
 from ...ir.errors import StepwellError
 from .mistyped import is_mistyped, right_types
+from .nodes import all_nodes
 from .program import Inputs
 from .quiet import quietly, summary
 from .repeated_writes import write_to_repeats
@@ -43,8 +44,7 @@ def _placeholders(graph_module: GraphModule) -> list[Node]:
 
 def _retraced_if_need_be(exported: ExportedProgram) -> ExportedProgram:
     """Tracing again corrects types, and leaves plain ops for `vmap`, which export records as switching batching on."""
-    graphs = [module.graph for module in exported.graph_module.modules() if isinstance(module, GraphModule)]
-    has_vmap = any(torch_api.is_function_transform(node.target) for graph in graphs for node in graph.nodes)
+    has_vmap = any(torch_api.is_function_transform(node.target) for node in all_nodes(exported.graph_module))
     if not has_vmap and not is_mistyped(exported.graph_module):
         return exported
     task = "trace through the program's vmap" if has_vmap else "correct the types that it exported"
