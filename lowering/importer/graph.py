@@ -200,6 +200,8 @@ class GraphImporter:
             kwargs = {**kwargs, "differentiated": differentiated_by(args[8], node.meta["val"])}
         if callee == "higher_order.flat_apply":
             callee, args = _unwrap_indexing(args)
+        if callee == "aten._to_copy.default" and not isinstance(node.args[0], Node):  # `vmap` converts a number so
+            callee, kwargs = "aten.scalar_tensor.default", {"dtype": kwargs["dtype"]}
         if callee == "higher_order.wrap_with_autocast" and args[0] == self.device:
             args[0] = PROGRAM_DEVICE
         if callee == "aten._assert_scalar.default":
