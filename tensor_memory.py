@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from operator import itemgetter
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -47,6 +47,12 @@ def may_repeat_places(shape: Sequence[int], strides: Sequence[int]) -> bool:
             return True
         reach += stride * (size - 1)
     return False
+
+
+def shares_memory(left: Any, right: Any) -> bool:
+    """Whether both are tensors over one storage."""
+    strided = all(isinstance(value, torch.Tensor) and value.layout is torch.strided for value in (left, right))
+    return strided and left.untyped_storage() is right.untyped_storage()
 
 
 def byte_range(tensor: torch.Tensor) -> tuple[int, int]:

@@ -24,9 +24,9 @@ from .dialects.text import print_module
 from .ir.errors import StepwellError
 from .ir.literals import leaves
 from .lowering.importer.custom_ops import LOWERINGS
+from .lowering.importer.lost_writes import find_lost_write
 from .lowering.importer.mistyped import right_types
 from .lowering.importer.module import import_trace
-from .lowering.importer.repeated_writes import write_to_repeats
 from .lowering.importer.trace import trace_of_graph
 from .lowering.reproducer import saving_reproducer
 from .runtime.cache import cache_folder
@@ -66,10 +66,11 @@ def compile_graph(
     table = formulas(trains, draws_as_eager=settings.numerics == "eager")
     decompositions = {op: function for op, function in table.items() if op not in LOWERINGS}
     use_own_gradients(graph)
-    if write := write_to_repeats(graph):
+    if write := find_lost_write(graph):
+        error = StepwellError(f"{write.description}, which AOTAutograd can get wrong", write.source)
         if settings.strict:
-            raise StepwellError(f"{write}, which AOTAutograd gets wrong")
-        warnings.warn(f"graph {number} runs in eager PyTorch: {write}, which AOTAutograd gets wrong", stacklevel=2)
+            raise error
+        warnings.warn(f"graph {number} runs in eager PyTorch: {error}", stacklevel=2)
         return graph.forward
     with right_types():
         return torch_api.compile_with_autograd(graph, inputs, decompositions, *compilers)

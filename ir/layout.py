@@ -1,6 +1,6 @@
 """Shapes, strides, and the arithmetic between a position in a tensor and its offset in memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from .ranges import Ranges, linear_terms
 from .symbolic import Index, Shape, Size, dims, floordiv, mod, multiply, plain, product, substitute
@@ -31,15 +31,18 @@ def is_dense(shape: Shape, strides: Shape, ranges: Ranges) -> bool:
     return same_strides(shape, strides, dense_strides(shape, memory_order(strides, ranges)))
 
 
-def strides_nest(shape: Shape, strides: Shape, ranges: Ranges) -> bool:
-    """Whether each dimension ends before the next stride begins, those with stride 0 apart."""
+def reaches(shape: Shape, strides: Shape, ranges: Ranges) -> Iterator[tuple[int, Size]]:
+    """Each dimension that moves, from the fastest on, with the last offset that the faster ones reach."""
     reach = 0
     for dim in reversed(memory_order(strides, ranges)):
         if shape[dim] != 1 and strides[dim] != 0:
-            if not ranges.proves_le(reach + 1, strides[dim]):
-                return False
+            yield dim, reach
             reach = ranges.simplify(reach + (shape[dim] - 1) * strides[dim])
-    return True
+
+
+def strides_nest(shape: Shape, strides: Shape, ranges: Ranges) -> bool:
+    """Whether each dimension ends before the next stride begins, those with stride 0 apart."""
+    return all(ranges.proves_le(reach + 1, strides[dim]) for dim, reach in reaches(shape, strides, ranges))
 
 
 def may_repeat(shape: Shape, strides: Shape, ranges: Ranges) -> bool:

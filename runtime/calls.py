@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import torch_api
 from ..ir.errors import StepwellError
-from ..tensor_memory import fill, without_repeats
+from ..tensor_memory import fill, shares_memory, without_repeats
 from .attention import attend_in_pieces, differentiate_in_pieces
 from .templates import run_traced
 
@@ -139,12 +139,6 @@ def copy_of(tensor: Tensor) -> Tensor:
     if tensor.layout is not torch.strided or tensor.numel() == 0:
         return tensor.clone()
     return fill(tensor.new_empty_strided(tensor.shape, tensor.stride()), tensor)
-
-
-def shares_memory(left: Any, right: Any) -> bool:
-    """Whether both are tensors over one storage."""
-    strided = all(isinstance(value, Tensor) and value.layout is torch.strided for value in (left, right))
-    return strided and left.untyped_storage() is right.untyped_storage()
 
 
 def write_through(callee: str, args: Sequence[Any], kwargs: Mapping[str, Any], which: int, value: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from stepwell.dialects.text import parse_module
 from stepwell.ir.errors import StepwellError
 from stepwell.runtime import calls
 from stepwell.runtime.interpreter import interpret
+from stepwell.tensor_memory import shares_memory
 from torch.testing import assert_close
 
 
@@ -71,7 +72,7 @@ def test_aten_views_and_mutation_are_real():
     body = f"""%tail = aten.call @aten.slice.Tensor(%x, 0, 1, s0) : {T("s0 - 1")}
                %y = aten.call @aten.add_.Tensor(%tail, s0, alpha=2) : {T("s0 - 1")}"""
     (y,) = run({"x": T("s0")}, body, {"y": T("s0 - 1")}, [x])
-    assert x.tolist() == [0, 10, 10, 10, 10] and calls.shares_memory(x, y)
+    assert x.tolist() == [0, 10, 10, 10, 10] and shares_memory(x, y)
 
 
 def test_a_call_reveals_a_size():

@@ -81,28 +81,8 @@ def test_dynamic_steps_are_not_taken_for_repeats():
     assert not compiled.report.fallbacks
 
 
-@pytest.mark.parametrize("view", REPEATING)
-def test_a_program_that_pytorch_would_make_functional_is_refused(view):
-    with pytest.raises(stepwell.StepwellError, match="fill_ changes a tensor whose elements share memory"):
-        stepwell.compile(lambda x, one: torch.vmap(torch.sin)(writing(view, "fill")(x, one)), tuple(inputs()))
-
-
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_torch_compile_leaves_the_graph_to_eager(dynamic):
-    program, ours, theirs = writing("rows", "fill"), inputs(), inputs()
-    torch.compiler.reset()
-    with pytest.warns(UserWarning, match="runs in eager PyTorch: fill_ changes"):
-        result = torch.compile(program, backend="stepwell", dynamic=dynamic)(*ours)
-    assert_close((result, ours), (program(*theirs), theirs))
-    torch.compiler.reset()
-    with pytest.raises(Exception, match="AOTAutograd gets wrong"):
-        torch.compile(program, backend="stepwell", options={"strict": True})(*inputs())
-
-
-def test_torch_compile_takes_what_only_reads_or_reshapes_repeats():
-    def program(x, one):
-        mask = (x[:4] > 2).expand(3, 4)
-        return mask & mask, REPEATING["rows"](x + 1).unsqueeze_(0) * 2, REPEATING["rows"](x + 1)[1].add_(one) * 2
-
-    torch.compiler.reset()
-    assert_close(torch.compile(program, backend="stepwell", options={"strict": True})(*inputs()), program(*inputs()))
+def test_a_scatter_through_a_repeating_window_is_refused_as_in_eager():
+    given = on_device([torch.ones(4), torch.arange(8.0).view(2, 4)])
+    compiled = stepwell.compile(lambda x, rows: torch.as_strided_scatter(x + 1, rows, (2, 4), (0, 1)), tuple(given))
+    with pytest.raises(stepwell.StepwellError, match="single memory location"):
+        compiled(*given)

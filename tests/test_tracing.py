@@ -13,6 +13,7 @@ import torch
 from harness import DEVICE, check, on_device
 from stepwell import StepwellError
 from torch.nn.attention.flex_attention import flex_attention
+from torch.testing import assert_close
 
 
 class Stateful(torch.nn.Module):
@@ -250,6 +251,14 @@ def test_contiguous_gives_the_very_tensor():
         return doubled + 1
 
     check(program, torch.randn(2, 3))
+
+
+@pytest.mark.parametrize("body", [lambda each: 2.5 - each, lambda each: each.neg().mul_(3)], ids=["number", "write"])
+def test_a_vmap_over_single_elements(body):
+    program, x = torch.vmap(body), torch.randn(5, device=DEVICE)
+    torch.compiler.reset()
+    for compiled in (stepwell.compile(program, (x,)), torch.compile(program, backend="stepwell")):
+        assert_close(compiled(x), program(x))
 
 
 def test_a_changed_input_is_returned_as_itself_beside_a_vmap():

@@ -6,6 +6,7 @@ has at this point of the program, so a write gives it a new value, and every ali
 
 from dataclasses import dataclass, replace
 
+import sympy
 from xdsl.ir import SSAValue
 
 from ...dialects import host, prim
@@ -16,6 +17,7 @@ from ...ir.layout import (
     may_repeat,
     memory_order,
     offset_of,
+    reaches,
     same_strides,
     span,
     strides_nest,
@@ -23,9 +25,11 @@ from ...ir.layout import (
 from ...ir.literals import Ref
 from ...ir.op import name_value
 from ...ir.ranges import linear_terms
-from ...ir.symbolic import Condition, Index, Shape, Size, dims, floordiv, mod
+from ...ir.symbolic import Condition, Index, Shape, Size, compare, dims, floordiv, mod
 from ...ir.types import TensorType, tensor_type
-from .tensors import Graph, Tensor
+from .tensors import Graph, Tensor, Unsupported
+
+_SHARED_PLACES = "it changes a tensor whose elements may share memory"
 
 
 def suits_kernels(type_: TensorType) -> bool:
@@ -65,6 +69,17 @@ class Storage:
         while self._assumptions:
             message = "at these sizes a reshape shares memory that the program changes; clone its result"
             self.graph.guard(self._assumptions.pop(), message)
+
+    def require_own_places(self) -> None:
+        """An input may be a slice whose strides only a call shows. If they nest in the example, a guard asks that."""
+        shape, strides, ranges = self.layout.shape, self.layout.strides, self.graph.ranges
+        if not may_repeat(shape, strides, ranges):
+            return
+        if may_repeat(tuple(map(ranges.hint, shape)), tuple(map(ranges.hint, strides)), ranges):
+            raise Unsupported(_SHARED_PLACES)
+        for dim, reach in reaches(shape, strides, ranges):
+            is_apart = sympy.Or(compare("lt", reach, strides[dim]), compare("eq", shape[dim], 1))
+            self.graph.guard_unless_empty(shape, is_apart, f"{_SHARED_PLACES}, unlike the example's")
 
     def stored(self) -> SSAValue:
         """The current value in memory, laid out as in eager."""
@@ -111,14 +126,14 @@ class Alias:
         layout = self.storage.layout
         return self.shape == layout.shape and same_strides(self.shape, self.strides, layout.strides) and not self.offset
 
-    @property
-    def may_repeat(self) -> bool:
-        """Whether two of its elements may share memory, as in an expanded tensor or overlapping windows."""
-        layout, ranges = self.storage.layout, self.graph.ranges
-        if 0 in self.shape or not may_repeat(self.shape, self.strides, ranges):
-            return False
+    def require_own_places(self) -> None:
+        """Gives up unless each element has a place of its own, unlike those of an expanded tensor."""
+        if 0 in self.shape or not may_repeat(self.shape, self.strides, self.graph.ranges):
+            return
         # Dynamic strides may be too hard to compare, but slicing and transposing alone repeat nothing.
-        return 0 in self.strides or may_repeat(layout.shape, layout.strides, ranges) or not self._locate_by_dimension()
+        if 0 in self.strides or not self._locate_by_dimension():
+            raise Unsupported(_SHARED_PLACES)
+        self.storage.require_own_places()
 
     def axis(self, dim: int) -> int:
         return dim % max(self.rank, 1)

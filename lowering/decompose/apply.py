@@ -58,8 +58,9 @@ def apply_rule(scope: Scope, op: AtenCallOp, schema: Schema) -> list[Alias]:
     if written and not (schema.returns_written and all(isinstance(leaf, Ref) for leaf in written)):
         raise Unsupported("it updates its arguments")
     targets = [scope.entries[op.operands[leaf.position]] for leaf in written]  # type: ignore[union-attr]
-    if schema.op_name not in _FILLS and any(isinstance(target, Alias) and target.may_repeat for target in targets):
-        raise Unsupported("it changes a tensor whose elements may share memory")
+    for target in targets:
+        if isinstance(target, Alias) and schema.op_name not in _FILLS:
+            target.require_own_places()
 
     values = _compute(scope, op, schema, rule, call)
     results = _fresh(scope, call, values)

@@ -17,19 +17,24 @@ from ...tensor_memory import fill, identity_of
 
 RESHAPES_IN_PLACE = ("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_")
 _READS = ("item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__float__", "__index__", "__complex__")
-_IN_PLACE_OPERATORS = {f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow")}
+_OPERATORS = ("add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
+_IN_PLACE_OPERATORS = {f"__i{name}__" for name in _OPERATORS}
+_FIRST_PARAMETERS = ("self", "input", "tensor")
 
 
 def _is_in_place(name: str) -> bool:
     return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
 
 
-def written_by(name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    """The tensors that a call of the program's changes."""
+def written_by(name: str, args: Any, kwargs: dict[str, Any], kind: type = Tensor) -> list[Any]:
+    """The tensors that a call of the program's changes, or the nodes that stand for them."""
     name = name.partition(".")[0]
     is_in_place = _is_in_place(name) or name == "__setitem__" or kwargs.get("inplace")
-    target = args[0] if is_in_place and args else kwargs.get("out")
-    return [each for each in _as_items(target) if isinstance(each, Tensor)]
+    if not is_in_place:
+        target = kwargs.get("out")
+    else:
+        target = args[0] if args else next((kwargs[key] for key in _FIRST_PARAMETERS if key in kwargs), None)
+    return [each for each in _as_items(target) if isinstance(each, kind)]
 
 
 class OutsideTensors:
@@ -41,7 +46,7 @@ class OutsideTensors:
 
     def watch(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Makes a call of the program's."""
-        tensors = [each for item in (*args, *kwargs.values()) for each in _as_items(item) if isinstance(each, Tensor)]
+        tensors = [each for item in (*args, *kwargs.values()) for each in tensors_in(item)]
         real = [tensor for tensor in tensors if torch_api.holds_data(tensor)]
         self._seen.update((id(tensor), tensor) for tensor in real)
         if not tensors or not all(id(tensor) in self._seen or id(tensor) in self._derived for tensor in tensors):
@@ -53,7 +58,7 @@ class OutsideTensors:
         result = function(*args, **kwargs)
         if name in _READS and not any(map(_is_symbolic, torch_api.tree_leaves(result))):
             self.is_read_into_python = True
-        self._derived.update((id(each), each) for each in _as_items(result) if isinstance(each, Tensor))
+        self._derived.update((id(each), each) for each in tensors_in(result))
         return result
 
     @contextmanager
@@ -73,6 +78,11 @@ class OutsideTensors:
         for name, constant in exported.constants.items() if parameters else ():
             if isinstance(constant, Tensor) and constant.layout is torch.strided and torch_api.holds_data(constant):
                 exported.constants[name] = parameters.get(identity_of(constant), constant)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """Without the wrappers that `vmap` and `grad` put around them, which have no memory of their own."""
+    return [torch.func.debug_unwrap(each) for each in _as_items(value) if isinstance(each, Tensor)]
 
 
 def _as_items(value: Any) -> list[Any] | tuple[Any, ...]:

@@ -12,11 +12,11 @@ from torch.fx import GraphModule, Node
 
 from ... import torch_api
 from ...ir.errors import StepwellError
+from .lost_writes import find_lost_write
 from .mistyped import is_mistyped, right_types
 from .nodes import all_nodes
 from .program import Inputs
 from .quiet import quietly, summary
-from .repeated_writes import write_to_repeats
 from .size_tests import SizeTest
 
 
@@ -48,8 +48,9 @@ def _retraced_if_need_be(exported: ExportedProgram) -> ExportedProgram:
     if not has_vmap and not is_mistyped(exported.graph_module):
         return exported
     task = "trace through the program's vmap" if has_vmap else "correct the types that it exported"
-    if write := write_to_repeats(exported.graph_module):
-        raise StepwellError(f"PyTorch cannot {task}, since {write}; write to the tensor that it is a view of")
+    if write := find_lost_write(exported.graph_module):
+        advice = "write to the tensor that it is a view of"
+        raise StepwellError(f"PyTorch cannot {task}, since {write.description}; {advice}", write.source)
     try:
         with quietly(), torch.no_grad(), right_types(), torch_api.without_guard_code(exported):
             return exported.run_decompositions({})

@@ -18,6 +18,7 @@ from ...ir.dtypes import DType
 from ...ir.errors import StepwellError
 from ...ir.literals import Named, Ref, format_literal
 from ...ir.types import TensorType, dtype_of
+from ...tensor_memory import shares_memory
 from .. import calls
 from .frame import Frame, runs
 from .memory import device_named, torch_dtype
@@ -92,7 +93,7 @@ def _aten_call(frame: Frame, op: AtenCallOp, *operands: Any) -> list[Any]:
         # This device's ops may choose other strides and widths than the traced one's, and those that follow would fail.
         return [
             result
-            if any(calls.shares_memory(result, operand) for operand in operands)
+            if any(shares_memory(result, operand) for operand in operands)
             else frame.conform_if_same_shape(value, _at_traced_width(value, result))
             for value, result in zip(op.results, results)
         ]

@@ -7,7 +7,7 @@ from ...dialects import host, prim
 from ...ir.errors import StepwellError
 from ...ir.layout import span
 from ...ir.op import source_of
-from ..calls import fill, shares_memory
+from ...tensor_memory import fill, shares_memory
 from .frame import Frame, is_stored, runs
 from .grid import launch
 from .memory import poison

@@ -17,6 +17,7 @@ from ... import torch_api
 from ...dialects.asm_signature import ASM_CALLEE
 from ...ir.errors import StepwellError
 from ...ir.literals import map_leaves
+from ...tensor_memory import shares_memory
 from .. import calls
 
 # Their results are integers or masks held in floats, or depend on the format of the operand.
@@ -122,9 +123,7 @@ class Widener:
         with self._running("narrow"):
             results = run_narrow()
         operands = calls.flatten((args, kwargs))
-        fresh = [
-            _has_floats(result) and not any(calls.shares_memory(result, x) for x in operands) for result in results
-        ]
+        fresh = [_has_floats(result) and not any(shares_memory(result, x) for x in operands) for result in results]
 
         wide_results = None
         if any(fresh) or any(map(_has_floats, mutated)):

@@ -51,5 +51,6 @@ def _as_strided_scatter(call: Call, x: Alias, source: Alias, shape: Any, strides
         raise Unsupported("where its input starts in memory is known only at run time")
     copy = _own_memory(call, x.read())
     window = VIEW_RULES["as_strided"](Call(call.graph, (source.type,)), copy, shape, strides, offset)
+    window.require_own_places()
     window.write(source.read().to(call.dtype).value)
     return copy

@@ -1,0 +1,135 @@
+"""Writes that PyTorch gets wrong when it makes a graph functional, for `torch.compile` or to trace through `vmap`."""
+
+import pytest
+import stepwell
+import torch
+import torch.nn.functional as F
+from harness import DEVICE
+from torch.testing import assert_close
+
+
+@torch.library.custom_op("lost_writes::store", mutates_args=["target"])
+def store(value: float, target: torch.Tensor) -> None:
+    target.fill_(value)
+
+
+LOST = {
+    "all rows": lambda y: y.expand(3, -1).fill_(1),
+    "one row": lambda y: y.expand(3, -1)[1].fill_(1),
+    "an unbound row": lambda y: y.expand(3, -1).unbind()[1].view(2, -1).fill_(1),
+    "expanded to its own shape": lambda y: y.expand_as(y).fill_(1),
+    "a grid": lambda y: torch.meshgrid(y, y[:1], indexing="ij")[0].fill_(1),
+    "windows with gaps": lambda y: y.unfold(0, 1, 2).fill_(1),
+    "one of overlapping windows": lambda y: y.unfold(0, 3, 1)[1].add_(10),
+    "a row with stride 0": lambda y: y.as_strided((2, 4), (0, 1))[1].add_(10),
+    "an unsafe chunk": lambda y: y.unsafe_chunk(2)[1].fill_(1),
+    "by keyword": lambda y: torch.fill_(input=y.expand(3, -1), value=7),
+    "inplace by position": lambda y: F.relu(y.expand(1, -1), True),
+    "a custom op": lambda y: store(1.0, y.expand(1, -1)),
+}
+KEPT = {
+    "a read": lambda y: y.expand(3, -1) * 2,
+    "a reshape in place": lambda y: y.expand(3, -1).unsqueeze_(0) * 2,
+    "a write to the base": lambda y: (y.expand(3, -1), y.add_(1))[0] * 2,
+    "a clone": lambda y: y.expand(3, -1).clone()[1].fill_(1),
+    "a contiguous copy": lambda y: y.expand(3, -1).contiguous().add_(1),
+    "a reshape that copies": lambda y: y.expand(3, -1).reshape(-1).add_(1),
+    "a result of vmap": lambda y: torch.vmap(torch.neg)(y[None]).fill_(1),
+    "an expanded source": lambda y: y.view(2, -1).copy_(y[:4].clone().expand(2, -1)),
+}
+
+
+@pytest.fixture(autouse=True)
+def _fresh_dynamo():
+    torch.compiler.reset()
+
+
+def example():
+    return torch.tensor([1e9, torch.inf, 3, -1e9, 5, 6, 7, 8], device=DEVICE)
+
+
+def program_of(write, then=torch.neg):
+    def program(x):
+        y = x + 1
+        result = write(y)
+        return then(y), None if result is None else result + 0
+
+    return program
+
+
+def with_vmap(write, is_saved, tmp_path):
+    program = program_of(write, torch.vmap(torch.neg))
+    if not is_saved:
+        return stepwell.compile(program, (example(),))
+    if torch.__version__ < "2.13":
+        pytest.skip("this PyTorch cannot save a vmap")
+    module = type("Program", (torch.nn.Module,), {"forward": lambda self, x: program(x)})()
+    torch.export.save(torch.export.export(module, (example(),)), tmp_path / "program.pt2")
+    return stepwell.compile(torch.export.load(tmp_path / "program.pt2"))
+
+
+@pytest.mark.parametrize("write", LOST)
+def test_torch_compile_leaves_the_graph_to_eager(write):
+    program = program_of(LOST[write])
+    with pytest.warns(UserWarning, match=r"runs in eager PyTorch: .*test_lost_writes.py:\d+: \w+ writes through"):
+        assert_close(torch.compile(program, backend="stepwell", dynamic=True)(example()), program(example()))
+
+
+def test_strict_makes_that_an_error():
+    with pytest.raises(Exception, match="fill_ writes through expand, which AOTAutograd can get wrong"):
+        torch.compile(program_of(LOST["all rows"]), backend="stepwell", options={"strict": True})(example())
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+@pytest.mark.parametrize("write", LOST)
+def test_a_program_with_vmap_is_refused(write, is_saved, tmp_path):
+    with pytest.raises(stepwell.StepwellError, match=r"vmap, since \w+ writes through"):
+        with_vmap(LOST[write], is_saved, tmp_path)
+
+
+@pytest.mark.parametrize("write", KEPT)
+def test_torch_compile_takes_other_programs(write):
+    program = program_of(KEPT[write])
+    assert_close(torch.compile(program, backend="stepwell", options={"strict": True})(example()), program(example()))
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+@pytest.mark.parametrize("write", KEPT)
+def test_other_programs_with_vmap_compile(write, is_saved, tmp_path):
+    assert_close(with_vmap(KEPT[write], is_saved, tmp_path)(example()), program_of(KEPT[write])(example()))
+
+
+def test_a_write_to_a_result_that_vmap_has_expanded():
+    program = program_of(lambda y: torch.vmap(lambda _: y)(y[:1]).fill_(1))
+    with pytest.warns(UserWarning, match="vmap has expanded"):
+        assert_close(torch.compile(program, backend="stepwell")(example()), program(example()))
+    with pytest.raises(stepwell.StepwellError, match="vmap has expanded"):
+        stepwell.compile(program, (example(),))
+
+
+def test_a_slice_with_dynamic_strides_is_changed_by_a_kernel():
+    def step(keys, new, position):
+        return keys.index_copy_(1, position, new).sum(1)
+
+    compiled = torch.compile(step, backend="stepwell", dynamic=True, options={"strict": True})
+    ours, theirs = torch.zeros(2, 2, 32, 6, device=DEVICE)
+    for length in (8, 9):
+        given = torch.full((2, 1, 6), float(length), device=DEVICE), torch.tensor([length - 1], device=DEVICE)
+        assert_close((compiled(ours[:, :length], *given), ours), (step(theirs[:, :length], *given), theirs))
+
+
+def test_an_input_whose_strides_stop_nesting_is_traced_again():
+    def program(x):
+        x[0].add_(100)
+        return x * 2
+
+    def check(shape, strides):
+        ours, theirs = (torch.arange(200.0, device=DEVICE) for _ in range(2))
+        result = compiled(ours.as_strided(shape, strides))
+        assert_close((result, ours), (program(theirs.as_strided(shape, strides)), theirs))
+
+    compiled = torch.compile(program, backend="stepwell", dynamic=True)
+    check((3, 4), (20, 2))
+    check((3, 4), (2, 20))
+    with pytest.warns(UserWarning, match="add_ writes to a tensor whose elements may share memory"):
+        check((3, 7), (6, 2))
