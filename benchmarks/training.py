@@ -6,6 +6,7 @@ A step is the forward pass, the backward pass and a fused AdamW.
 """
 
 import argparse
+import statistics
 from functools import partial
 from itertools import product
 
@@ -18,6 +19,7 @@ from stepwell.tools.timing import median_ms
 from workloads import zipf
 
 STEPS = 20
+ROUNDS = 25  # on a GPU, where one timing holds only two or three long steps
 
 
 def gpt2(device, shrink):
@@ -96,7 +98,8 @@ def prepare(shrink, job):
     elif backend == "stepwell":
         loss_of = torch.compile(loss_of, backend=backend)
     losses, step = train(model, loss_of, inputs)
-    return lambda: (losses.tolist(), median_ms(step, device))
+    rounds = range(ROUNDS if device.type == "cuda" else 1)
+    return lambda: (losses.tolist(), statistics.median(median_ms(step, device) for _ in rounds))
 
 
 def main():
