@@ -35,6 +35,7 @@ KEPT = {
     "a contiguous copy": lambda y: y.expand(3, -1).contiguous().add_(1),
     "a reshape that copies": lambda y: y.expand(3, -1).reshape(-1).add_(1),
     "a result of vmap": lambda y: torch.vmap(torch.neg)(y[None]).fill_(1),
+    "a result of two vmaps": lambda y: torch.vmap(torch.vmap(torch.neg))(y.view(2, -1)).add_(1),
     "an expanded source": lambda y: y.view(2, -1).copy_(y[:4].clone().expand(2, -1)),
 }
 

@@ -83,6 +83,5 @@ def test_dynamic_steps_are_not_taken_for_repeats():
 
 def test_a_scatter_through_a_repeating_window_is_refused_as_in_eager():
     given = on_device([torch.ones(4), torch.arange(8.0).view(2, 4)])
-    compiled = stepwell.compile(lambda x, rows: torch.as_strided_scatter(x + 1, rows, (2, 4), (0, 1)), tuple(given))
-    with pytest.raises(stepwell.StepwellError, match="single memory location"):
-        compiled(*given)
+    with pytest.raises(stepwell.StepwellError, match="single memory location"):  # by export, or else by the call
+        stepwell.compile(lambda x, rows: torch.as_strided_scatter(x + 1, rows, (2, 4), (0, 1)), tuple(given))(*given)

@@ -119,8 +119,14 @@ def _is_expanded_by_vmap(view: Node) -> bool:
     """A result that does not depend on the batch gains that dimension by `expand`."""
     if _name_of(view) != "_remove_batch_dim":
         return False
-    (new,), (old,) = _tensors_of(view), _tensors_of(view.all_input_nodes[0])
-    return shares_memory(new, old) and new.ndim > old.ndim
+    result, level = view.args[:2]
+    needed = {result}
+    for node in reversed(view.graph.nodes):
+        if node in needed:
+            if _name_of(node) == "_add_batch_dim" and node.args[2] == level:
+                return False
+            needed.update(node.all_input_nodes)
+    return True
 
 
 def _is_dynamos_input(node: Node) -> bool:
