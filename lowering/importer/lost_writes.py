@@ -119,9 +119,9 @@ def _is_expanded_by_vmap(view: Node) -> bool:
     """A result that does not depend on the batch gains that dimension by `expand`."""
     if _name_of(view) != "_remove_batch_dim":
         return False
-    result, level = view.args[:2]
-    needed = {result}
-    for node in reversed(view.graph.nodes):
+    nodes: list[Node] = list(view.graph.nodes)
+    needed, level = {view.all_input_nodes[0]}, view.args[1]
+    for node in reversed(nodes):
         if node in needed:
             if _name_of(node) == "_add_batch_dim" and node.args[2] == level:
                 return False
