@@ -29,6 +29,7 @@ LOST = {
 }
 KEPT = {
     "a read": lambda y: y.expand(3, -1) * 2,
+    "an operator whose name ends as if in place": lambda y: (y > 3).expand(3, -1) & (y < 8),
     "a reshape in place": lambda y: y.expand(3, -1).unsqueeze_(0) * 2,
     "a write to the base": lambda y: (y.expand(3, -1), y.add_(1))[0] * 2,
     "a clone": lambda y: y.expand(3, -1).clone()[1].fill_(1),
@@ -74,6 +75,18 @@ def test_torch_compile_leaves_the_graph_to_eager(write):
     program = program_of(LOST[write])
     with pytest.warns(UserWarning, match=r"runs in eager PyTorch: .*test_lost_writes.py:\d+: \w+ writes through"):
         assert_close(torch.compile(program, backend="stepwell", dynamic=True)(example()), program(example()))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_graph_that_is_left_to_eager_changes_its_input(dynamic):
+    def program(x):
+        x[:4].expand(3, 4).fill_(-1)
+        return x * 2
+
+    ours, theirs = example(), example()
+    with pytest.warns(UserWarning, match="runs in eager PyTorch: .*fill_ writes through expand"):
+        result = torch.compile(program, backend="stepwell", dynamic=dynamic)(ours)
+    assert_close((result, ours), (program(theirs), theirs))
 
 
 def test_strict_makes_that_an_error():
