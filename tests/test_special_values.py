@@ -176,3 +176,28 @@ def test_integers_meet_python_floats_in_the_default_dtype():
         torch.testing.assert_close(check(program, x)(x), program(x), rtol=1e-15, atol=0)
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int32])
+def test_bounds_that_an_integer_dtype_cannot_hold(dtype):
+    """By its version, PyTorch refuses or ignores them, or wraps a negative one for uint8."""
+    x = torch.tensor([0, 3, 100], dtype=dtype)
+    for bounded in (
+        lambda x: x.clamp(-5, 50),
+        lambda x: x.clamp_min(-300),
+        lambda x: x.clamp_max(2**33 + 1),
+        lambda x: F.hardtanh(x, 1, 300),
+    ):
+        if _runs(bounded, x):
+            check(bounded, x)
+    longer = x.repeat(100)
+    also = [(longer,)] if _runs(lambda x: x.clamp(max=300), x) else []
+    check(lambda x: x.clamp(max=x.shape[0]), x, dynamic_shapes=({0: torch.export.Dim.AUTO},), also=also)
+
+
+def _runs(function, x):
+    try:
+        function(x.to(DEVICE))
+    except RuntimeError:
+        return False
+    return True

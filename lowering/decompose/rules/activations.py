@@ -6,7 +6,7 @@ from typing import Any
 from ....ir.dtypes import DType
 from ..registry import Call, rule
 from ..tensors import Tensor, Unsupported, apply, where
-from .pointwise import unary
+from .pointwise import clamp, unary
 from .reductions import LOG2_E
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
@@ -42,6 +42,13 @@ def _hardtanh(x: Tensor, low: float = 0, high: float = 6) -> Tensor:
     return x.maximum(low).minimum(high)
 
 
+@rule("hardtanh", pointwise=True)
+def _hardtanh_of_any_dtype(call: Call, x: Tensor, low: Any, high: Any) -> Tensor:
+    if call.dtype.is_float:
+        return _hardtanh(x.to(call.dtype).widen(), low, high)
+    return clamp(call, x, *(int(bound) if isinstance(bound, float) else bound for bound in (low, high)))
+
+
 def _softshrink(x: Tensor, width: float) -> Tensor:
     return where(abs(x) <= width, 0, x - apply("copysign", x.like(width), x))
 
@@ -56,7 +63,7 @@ unary("selu", lambda x: _elu(x, _SELU_ALPHA, _SELU_SCALE))
 unary("celu", lambda x, alpha: _elu(x, alpha, input_scale=1 / alpha))
 unary("leaky_relu", _leaky_relu)
 unary("rrelu", _rrelu)
-unary("hardtanh relu6", _hardtanh)
+unary("relu6", _hardtanh)
 unary("hardsigmoid", lambda x: _hardtanh(x + 3.0) / 6.0)
 unary("hardswish", lambda x: x * _hardtanh(x + 3.0) / 6.0)
 unary("softshrink", _softshrink)

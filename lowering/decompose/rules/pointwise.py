@@ -1,8 +1,12 @@
 """Arithmetic, comparison and selection."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
+import torch
+
+from .... import torch_api
 from ....ir.dtypes import DType
 from ..registry import Call, rule
 from ..tensors import Tensor, apply, where
@@ -47,8 +51,8 @@ pointwise("neg negative", _table_op("neg"))
 pointwise("square", lambda x: x * x)
 pointwise("abs absolute", lambda x: x if x.dtype is DType.i1 or x.dtype.is_unsigned else abs(x))
 pointwise("relu", lambda x: x.maximum(0))
-pointwise("maximum max.other clamp_min", _table_op("max"))
-pointwise("minimum min.other clamp_max", _table_op("min"))
+pointwise("maximum max.other", _table_op("max"))
+pointwise("minimum min.other", _table_op("min"))
 pointwise("fmod", _table_op("rem"))
 for _name in ("and", "or", "xor"):
     pointwise(f"bitwise_{_name} __{_name}__", _table_op(_name))
@@ -157,10 +161,30 @@ def _float_power(call: Call, base: Any, exponent: Any) -> Tensor:
 
 
 @rule("clamp", "clip", pointwise=True)
-def _clamp(call: Call, x: Tensor, low: Any, high: Any) -> Tensor:
+def clamp(call: Call, x: Tensor, low: Any, high: Any) -> Tensor:
+    if call.dtype.kind == "int" and any(_may_lie_outside(call, bound) for bound in (low, high)):
+        x = x.to(DType.i64)  # or the bound would wrap
     x, low, high = promote(call, x, low, high)
     x = x if low is None else x.maximum(low)
-    return x if high is None else x.minimum(high)
+    return (x if high is None else x.minimum(high)).to(call.dtype.math_type)
+
+
+rule("clamp_min", pointwise=True)(lambda call, x, low: clamp(call, x, low, None))
+rule("clamp_max", pointwise=True)(lambda call, x, high: clamp(call, x, None, high))
+
+
+def _may_lie_outside(call: Call, bound: Any) -> bool:
+    dtype, proves_le = call.dtype, call.graph.ranges.proves_le
+    if bound is None or isinstance(bound, Tensor | bool) or (dtype.is_unsigned and _eager_wraps_bounds()):
+        return False
+    return not (proves_le(int(dtype.lowest), bound) and proves_le(bound, int(dtype.highest)))
+
+
+@cache
+def _eager_wraps_bounds() -> bool:
+    """Earlier versions of PyTorch take -1 for 255, and refuse any other bound that the dtype cannot hold."""
+    with torch_api.for_real():
+        return bool(torch.zeros((), dtype=torch.uint8, device="cpu").clamp(min=-1))
 
 
 def as_tensor(call: Call, value: Any) -> Tensor:
