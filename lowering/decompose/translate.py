@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
-from xdsl.ir import Attribute, Block, Operation
+from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from ...dialects import host, prim
 from ...dialects.aten import AtenCallOp
@@ -11,7 +12,7 @@ from ...dialects.program import CONTROL_FLOW
 from ...dialects.template import TEMPLATE_CALLEE
 from ...ir.builder import erase, erase_unused, terminator
 from ...ir.errors import StepwellError
-from ...ir.literals import Ref, leaves
+from ...ir.literals import Ref, leaves, map_leaves
 from ...ir.op import source_of
 from ...ir.ranges import Ranges
 from ...ir.remarks import remark
@@ -100,7 +101,32 @@ def _lower(scope: Scope, op: AtenCallOp, schema: Schema) -> Sequence[Entry]:
     call = EagerCall(scope, op, schema)
     if not call.is_library:
         remark("decompose", f"{op.callee} runs eagerly: {reason}", source_of(op), kind="fallback")
+    if schema.op_name.startswith("_foreach_") and call.writes_what_others_hold():
+        return _one_at_a_time(scope, op, schema)
     return call.run()
+
+
+def _one_at_a_time(scope: Scope, op: AtenCallOp, schema: Schema) -> list[Entry]:
+    """A fallback changes copies, so a `_foreach_` op would miss what it has written for an earlier item."""
+    if op.results or any(
+        isinstance(arg, Ref) and item.name == "scalars" for arg, item in zip(op.args, schema.parameters)
+    ):
+        raise StepwellError(f"{op.callee} changes tensors that share memory; change each in turn", source_of(op))
+    for at in range(len(op.args[0])):
+        operands: list[SSAValue] = []
+
+        def renumbered(leaf: Any, operands: list[SSAValue] = operands) -> Any:
+            if not isinstance(leaf, Ref):
+                return leaf
+            operands.append(op.operands[leaf.position])
+            return Ref(len(operands) - 1)
+
+        items = [arg[at : at + 1] if isinstance(arg, list) else arg for arg in op.args]
+        args, kwargs = map_leaves(renumbered, (items, op.kwargs))
+        single = scope.builder.add(AtenCallOp.make(operands, [], callee=op.callee, args=args, kwargs=kwargs))
+        EagerCall(scope, single, schema).run()
+        erase(single)
+    return []
 
 
 def _has_dynamic_number(op: AtenCallOp) -> bool:

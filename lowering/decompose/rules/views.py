@@ -139,6 +139,11 @@ def _rearrange(call: Call, equation: str, tensors: list[Alias], *, path: Any = N
     return x.view(call.shape, [dims(len(result))[result.index(label)] for label in source])
 
 
+@view_rule("cartesian_prod")
+def _only_vector(call: Call, vectors: list[Alias]) -> Alias | None:
+    return vectors[0] if len(vectors) == 1 else None
+
+
 @view_rule("permute")
 def _permute(call: Call, x: Alias, order: Sequence[int]) -> Alias:
     order = [x.axis(dim) for dim in order]
