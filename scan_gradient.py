@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from . import torch_api
+from .lowering.importer.nodes import redirect_calls
 from .runtime.calls import scan_slices
 
 Combine = Callable[..., Sequence[Tensor]]  # takes the earlier values, the later ones, and those that it captures
@@ -26,12 +27,7 @@ _KEEP_POSITIONS = ("_to_copy", "alias", "clone", "detach", "device", "lift_fresh
 def use_own_gradients(graph: GraphModule) -> None:
     """Redirects the scans in a graph from Dynamo."""
     ours = {torch_api.higher_order_op("associative_scan"): _scan, torch.cumprod: _cumprod, "cumprod": _cumprod}
-    for module in (each for each in graph.modules() if isinstance(each, GraphModule)):
-        calls = [node for node in module.graph.nodes if node.op in ("call_function", "call_method")]
-        for node in (found := [node for node in calls if node.target in ours]):
-            node.op, node.target = "call_function", ours[node.target]
-        if found:
-            module.recompile()
+    redirect_calls(graph, ours)
 
 
 def _needs_gradient(*values: Any) -> bool:

@@ -65,12 +65,17 @@ def byte_range(tensor: torch.Tensor) -> tuple[int, int]:
 
 def find_overlap(arguments: Sequence[object], written: Sequence[int]) -> tuple[int, int] | None:
     """The positions of a written tensor and of another whose stretch of memory meets its own, if there are any."""
-    ranges = {place: byte_range(value) for place, value in enumerate(arguments) if isinstance(value, torch.Tensor)}
-    for target in written:
-        start, end = ranges[target]
-        for other, (other_start, other_end) in ranges.items():
-            if other_start < end and start < other_end and other != target and start < end and other_start < other_end:
-                return target, other
+    tensors = ((place, value) for place, value in enumerate(arguments) if isinstance(value, torch.Tensor))
+    targets = set(written)
+    furthest = furthest_target = (0, 0)  # the end and position of the tensors so far that reach furthest
+    for (start, end), place in sorted((byte_range(tensor), place) for place, tensor in tensors if tensor.numel()):
+        if start < furthest_target[0]:
+            return furthest_target[1], place
+        if place in targets:
+            if start < furthest[0]:
+                return place, furthest[1]
+            furthest_target = end, place
+        furthest = max(furthest, (end, place))
     return None
 
 

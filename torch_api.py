@@ -289,6 +289,44 @@ VMAP_FUNCTIONS = frozenset(
 )
 
 
+def vmap_step(target: Any) -> str | None:
+    """The name of a node's target, if it is one of the calls by which export records `vmap`."""
+    name = getattr(target, "__name__", None)
+    is_known = is_function_transform(target) and f"torch._functorch.predispatch.{name}" in VMAP_FUNCTIONS
+    return name if is_known else None
+
+
+@contextmanager
+def undoing_transforms() -> Iterator[None]:
+    """Ends those, such as `vmap`, that an error inside it has left switched on."""
+    functorch = vars(torch._C)["_functorch"]
+    depth = functorch.get_dynamic_layer_stack_depth()
+    try:
+        yield
+    finally:
+        functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+
+
+def wrap_functional_ops(wrapper: Callable[..., Any]) -> AbstractContextManager[Any]:
+    """Inside it, making a graph functional takes each op through `wrapper(op, run, args, kwargs)`."""
+    from unittest.mock import patch
+
+    from torch._subclasses.functional_tensor import FunctionalTensorMode
+
+    dispatch = FunctionalTensorMode.__torch_dispatch__
+
+    def wrapped(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return wrapper(op, lambda *given, **named: dispatch(mode, op, types, given, named), args, kwargs or {})
+
+    return patch.object(FunctionalTensorMode, "__torch_dispatch__", wrapped)
+
+
+def is_in_builtin_gradient() -> bool:
+    """Whether autograd is running one of PyTorch's own formulas."""
+    node = torch._C._current_autograd_node()
+    return node is not None and not isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
 def wrap_fake_kernels(wrappers: Mapping[Any, Callable[..., Any]]) -> AbstractContextManager[Any]:
     """Inside it, tracing finds the results of each of these ops by `wrapper(kernel, *args, **kwargs)`."""
     from unittest.mock import patch
@@ -389,6 +427,20 @@ def is_faking() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
+def is_wrapper(value: Any) -> bool:
+    """Whether it is a tensor, such as a `DTensor`, whose data are in other tensors."""
+    return isinstance(value, torch.Tensor) and hasattr(value, "__tensor_flatten__")
+
+
+def plain_tensors(value: Any) -> list[torch.Tensor]:
+    """The dense tensors that hold the data of a value, which may be a wrapper or a list."""
+    if is_wrapper(value):
+        value = [getattr(value, name) for name in value.__tensor_flatten__()[0]]
+    if isinstance(value, list):
+        return [tensor for item in value for tensor in plain_tensors(item)]
+    return [value] if isinstance(value, torch.Tensor) and value.layout is torch.strided else []
+
+
 def holds_data(tensor: torch.Tensor) -> bool:
     return not is_fake(tensor) and not tensor.is_meta
 
@@ -449,7 +501,7 @@ def higher_order_op(name: str) -> Callable[..., Any] | None:
 
 
 def is_function_transform(target: Any) -> bool:
-    """Whether a node's target is one of the calls by which export records `vmap`."""
+    """Whether a node's target is one of the calls by which export records a transform of `torch.func`."""
     return (getattr(target, "__module__", None) or "").startswith(("torch._functorch", "torch._C._functorch"))
 
 

@@ -19,14 +19,18 @@ import torch
 from torch.fx import GraphModule
 
 from . import torch_api
+from .changed_inputs import SHARES_MEMORY, ChangedInputs
 from .compiler import Options, compile_program
 from .dialects.text import print_module
 from .ir.errors import StepwellError
 from .ir.literals import leaves
 from .lowering.importer.custom_ops import LOWERINGS
-from .lowering.importer.lost_writes import find_lost_write
+from .lowering.importer.lost_writes import LostWrite, catching_lost_writes
 from .lowering.importer.mistyped import right_types
 from .lowering.importer.module import import_trace
+from .lowering.importer.nodes import all_nodes, example_of, redirect_calls
+from .lowering.importer.outside_tensors import tensors_in
+from .lowering.importer.stand_ins import STAND_INS
 from .lowering.importer.trace import trace_of_graph
 from .lowering.reproducer import saving_reproducer
 from .runtime.cache import cache_folder
@@ -65,15 +69,34 @@ def compile_graph(
     trains = torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in inputs)
     table = formulas(trains, draws_as_eager=settings.numerics == "eager")
     decompositions = {op: function for op, function in table.items() if op not in LOWERINGS}
-    use_own_gradients(graph)
-    if write := find_lost_write(graph):
-        error = StepwellError(f"{write.description}, which AOTAutograd can get wrong", write.source)
+
+    def in_eager(reason: StepwellError) -> Callable[..., Any]:
         if settings.strict:
-            raise error
-        warnings.warn(f"graph {number} runs in eager PyTorch: {error}", stacklevel=2)
+            raise reason from None
+        warnings.warn(f"graph {number} runs in eager PyTorch: {reason}", stacklevel=3)
         return graph.forward
-    with right_types():
-        return torch_api.compile_with_autograd(graph, inputs, decompositions, *compilers)
+
+    if any(tensor.is_nested for node in all_nodes(graph) for tensor in tensors_in(example_of(node))):
+        return in_eager(StepwellError("nested tensors are not supported"))
+    changed = ChangedInputs(graph, inputs)
+    use_own_gradients(graph)
+    redirect_calls(graph, STAND_INS)
+    try:
+        changed.check_examples(inputs)
+        with right_types(), catching_lost_writes():
+            compiled = torch_api.compile_with_autograd(graph, inputs, decompositions, *compilers)
+    except LostWrite as write:
+        return in_eager(StepwellError(f"{write.description}, which AOTAutograd can get wrong", write.source))
+    if not changed:
+        return compiled
+
+    def run(*arguments: Any) -> Any:
+        if not changed.overlap_others(arguments):
+            return compiled(*arguments)
+        warnings.warn(f"a call of graph {number} runs in eager PyTorch: {SHARES_MEMORY}", stacklevel=2)
+        return graph.forward(*arguments)
+
+    return run
 
 
 def _compile(name: str, options: Options, folder: Any, graph: GraphModule, inputs: Sequence[Any]) -> Any:

@@ -1,11 +1,15 @@
-"""Writes that PyTorch gets wrong when it makes a graph functional, for `torch.compile` or to trace through `vmap`."""
+"""Writes that PyTorch gets wrong when it makes a graph functional, for `torch.compile` or to trace it again."""
+
+import warnings
 
 import pytest
 import stepwell
 import torch
 import torch.nn.functional as F
 from harness import DEVICE
+from stepwell.lowering.importer import trace
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 
 @torch.library.custom_op("lost_writes::store", mutates_args=["target"])
@@ -26,6 +30,9 @@ LOST = {
     "by keyword": lambda y: torch.fill_(input=y.expand(3, -1), value=7),
     "inplace by position": lambda y: F.relu(y.expand(1, -1), True),
     "a custom op": lambda y: store(1.0, y.expand(1, -1)),
+    "a result that vmap has expanded": lambda y: torch.vmap(lambda _: y)(y[:1]).fill_(1),
+    "running statistics": lambda y: F.batch_norm(y[4:].view(2, 2) * 1, y.unfold(0, 2, 4)[1], y[6:] * 1, training=True),
+    "rows that are normed": lambda y: F.embedding(y[:1].bool().long(), y.unfold(0, 2, 4), max_norm=1.0),
 }
 KEPT = {
     "a read": lambda y: y.expand(3, -1) * 2,
@@ -37,6 +44,13 @@ KEPT = {
     "a reshape that copies": lambda y: y.expand(3, -1).reshape(-1).add_(1),
     "a result of vmap": lambda y: torch.vmap(torch.neg)(y[None]).fill_(1),
     "a result of two vmaps": lambda y: torch.vmap(torch.vmap(torch.neg))(y.view(2, -1)).add_(1),
+    "a diagonal": lambda y: y.view(2, 2, 2)[1].fill_diagonal_(0),
+    "a view by einsum": lambda y: torch.einsum("ij->ji", y.view(2, 4)).add_(5),
+    "a product of one vector": lambda y: torch.cartesian_prod(y).mul_(3),
+    "dropout that drops nothing": lambda y: F.dropout(y, 0.5, training=False).add_(1),
+    "statistics of instances": lambda y: F.instance_norm(y[4:].view(1, 2, 2) * 1, y[4:6], y[6:]),
+    "a list with one tensor twice": lambda y: torch._foreach_mul_([y, y.view(2, 4), y[5:]], 2) and None,
+    "a list that reads what it wrote": lambda y: torch._foreach_add_([y[4:6], y[6:]], [y[2:4], y[:6][4:]]) and None,
     "an expanded source": lambda y: y.view(2, -1).copy_(y[:4].clone().expand(2, -1)),
 }
 
@@ -57,6 +71,11 @@ def program_of(write, then=torch.neg):
         return then(y), None if result is None else result + 0
 
     return program
+
+
+def traced_again(write, monkeypatch):
+    monkeypatch.setattr(trace, "is_mistyped", lambda _: True)
+    return stepwell.compile(program_of(write), (example(),))
 
 
 def with_vmap(write, is_saved, tmp_path):
@@ -94,31 +113,41 @@ def test_strict_makes_that_an_error():
         torch.compile(program_of(LOST["all rows"]), backend="stepwell", options={"strict": True})(example())
 
 
-@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_write_in_a_checkpoint_is_seen():
+    program = program_of(lambda y: checkpoint(lambda part: part.fill_(7) * 2, y.unfold(0, 2, 4), use_reentrant=False))
+    with pytest.warns(UserWarning, match="writes through unfold"):
+        assert_close(torch.compile(program, backend="stepwell")(example()), program(example()))
+
+
 @pytest.mark.parametrize("write", LOST)
-def test_a_program_with_vmap_is_refused(write, is_saved, tmp_path):
-    with pytest.raises(stepwell.StepwellError, match=r"vmap, since \w+ writes through"):
-        with_vmap(LOST[write], is_saved, tmp_path)
+def test_a_program_that_is_traced_again_is_refused(write, monkeypatch):
+    with pytest.raises(stepwell.StepwellError, match=r"types that it exported, since \w+ writes through"):
+        traced_again(LOST[write], monkeypatch)
+
+
+@pytest.mark.parametrize("write", KEPT)
+def test_other_programs_are_traced_again(write, monkeypatch):
+    assert_close(traced_again(KEPT[write], monkeypatch)(example()), program_of(KEPT[write])(example()))
 
 
 @pytest.mark.parametrize("write", KEPT)
 def test_torch_compile_takes_other_programs(write):
-    program = program_of(KEPT[write])
-    assert_close(torch.compile(program, backend="stepwell", options={"strict": True})(example()), program(example()))
+    program, options = program_of(KEPT[write]), {"strict": "list" not in write}  # those are fallbacks
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*runs in eager PyTorch")
+        assert_close(torch.compile(program, backend="stepwell", options=options)(example()), program(example()))
 
 
 @pytest.mark.parametrize("is_saved", [False, True])
-@pytest.mark.parametrize("write", KEPT)
-def test_other_programs_with_vmap_compile(write, is_saved, tmp_path):
-    assert_close(with_vmap(KEPT[write], is_saved, tmp_path)(example()), program_of(KEPT[write])(example()))
+@pytest.mark.parametrize("write", LOST | KEPT)
+def test_a_vmap_leaves_the_writes_beside_it_alone(write, is_saved, tmp_path):
+    write = (LOST | KEPT)[write]
+    assert_close(with_vmap(write, is_saved, tmp_path)(example()), program_of(write)(example()))
 
 
-def test_a_write_to_a_result_that_vmap_has_expanded():
-    program = program_of(lambda y: torch.vmap(lambda _: y)(y[:1]).fill_(1))
-    with pytest.warns(UserWarning, match="vmap has expanded"):
-        assert_close(torch.compile(program, backend="stepwell")(example()), program(example()))
-    with pytest.raises(stepwell.StepwellError, match="vmap has expanded"):
-        stepwell.compile(program, (example(),))
+def test_a_diagonal_is_filled_wherever_its_input_lies():
+    compiled, batch = torch.compile(lambda m: m.fill_diagonal_(0).sum(), backend="stepwell"), torch.ones(3, 2, 2)
+    assert [compiled(matrix).item() for matrix in batch.to(DEVICE)] == [2, 2, 2]
 
 
 def test_a_slice_with_dynamic_strides_is_changed_by_a_kernel():
@@ -145,5 +174,5 @@ def test_an_input_whose_strides_stop_nesting_is_traced_again():
     compiled = torch.compile(program, backend="stepwell", dynamic=True)
     check((3, 4), (20, 2))
     check((3, 4), (2, 20))
-    with pytest.warns(UserWarning, match="add_ writes to a tensor whose elements may share memory"):
+    with pytest.warns(UserWarning, match="changes an input whose elements may share memory"):
         check((3, 7), (6, 2))

@@ -240,3 +240,9 @@ def test_cumprod_takes_an_axis_and_works_under_torch_func():
     x = torch.rand(2, 5, device=DEVICE)
     for function in (total, torch.func.grad(total)):
         torch.testing.assert_close(torch.compile(function, backend="stepwell")(x), function(x))
+
+
+def test_a_graph_with_nested_tensors_runs_in_eager():
+    rows = torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(4, 3)], layout=torch.jagged, device=DEVICE)
+    with pytest.warns(UserWarning, match="runs in eager PyTorch: nested tensors are not supported"):
+        assert torch.equal(torch.compile(lambda x: x * 2, backend="stepwell")(rows).values(), rows.values() * 2)

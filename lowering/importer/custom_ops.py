@@ -19,6 +19,7 @@ from ...ir.errors import StepwellError
 from ...ir.literals import leaves
 from .locations import innermost
 from .mistyped import right_types
+from .nodes import distinct_example_of
 from .quiet import quietly, summary
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
@@ -84,7 +85,7 @@ def _trace(node: Node) -> GraphModule | None:
 
     try:
         with quietly(), torch.no_grad(), right_types():
-            return make_fx(lower, tracing_mode="symbolic")(*(_stand_in(source.meta["val"]) for source in sources))
+            return make_fx(lower, tracing_mode="symbolic")(*map(distinct_example_of, sources))
     except _Declined:
         return None
     except Exception as error:  # tracing runs the user's code, which may raise anything
@@ -99,11 +100,6 @@ def _call_with_defaults(function: Callable[..., Any], op: Any, args: Any, kwargs
     rest = torch_api.schema_of(op).arguments[len(args) :]
     values = {item.name: kwargs.get(item.name, torch_api.default_of(item)) for item in rest}
     return function(*args, *[values.pop(item.name) for item in rest if not item.kwarg_only], **values)
-
-
-def _stand_in(example: Any) -> Any:
-    """Two nodes may hold one tensor, which tracing would take for one value."""
-    return example.detach() if isinstance(example, Tensor) else example
 
 
 def _as_the_op_gives(result: Any, example: Any) -> Any:

@@ -1,6 +1,7 @@
 """Translating the nodes of an FX graph into `aten.call` ops."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from functools import reduce
 from typing import Any
 
@@ -28,6 +29,7 @@ from .locations import location_of
 from .nodes import example_of
 from .settled import DIVIDES_TWICE, TESTS_A_SIZE, assumed_by_arithmetic
 from .sizes import Sizes, is_size
+from .vmaps import Vmap, with_vmaps_grouped
 
 _DROPPED = ("aten._assert_tensor_metadata.", "aten.sym_constrain_range", "prims._make_token.", "prims._sink_tokens.")
 _SIZE_QUERIES = ("aten.sym_size.", "aten.sym_numel.", "aten.sym_stride.")
@@ -49,6 +51,7 @@ class GraphImporter:
         self.builder = Builder(block)
         self.sizes = sizes
         self.device = device
+        self.autocast: torch.dtype | None = None  # if it was on for this device around the block
         self.values: dict[Node, Any] = {}
         self._revealed: dict[SSAValue, set[int]] = {}  # for results of data-dependent shape: the dimensions that bind
         self._guarded_extents: set[Size] = set()
@@ -147,11 +150,15 @@ class GraphImporter:
     def run(self, graph_module: GraphModule) -> Any:
         """Imports a graph whose placeholders already have their values, and gives what it returns as FX holds it."""
         outer = self.builder.location
-        for node in graph_module.graph.nodes:
-            if node.op == "get_attr" and node.users:
-                held: Any = reduce(getattr, node.target.split("."), graph_module)
+        for node in with_vmaps_grouped(graph_module.graph.nodes):
+            if isinstance(node, Vmap):
+                with self._autocast_as_traced():
+                    plain = node.trace(graph_module)
+                self.values.update(zip(node.results, self._inline(plain, self.value_of(node.sources))))
+            elif node.op == "get_attr" and node.users:
+                held: Any = reduce(getattr, str(node.target).split("."), graph_module)
                 if isinstance(held, torch.Tensor):
-                    self.values[node] = self.held(node, node.target, held)
+                    self.values[node] = self.held(node, str(node.target), held)
                 elif isinstance(held, torch_api.TreeSpec):
                     self.values[node] = None  # describes the arguments of a `flat_apply`
                 else:
@@ -167,6 +174,9 @@ class GraphImporter:
                     raise StepwellError(str(error), f"{where.filename.data}:{where.line.data}") from None
         self.builder.location = outer
         return graph_module.graph.output_node().args[0]
+
+    def _autocast_as_traced(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device, self.autocast, enabled=self.autocast is not None)
 
     def _import_call(self, node: Node) -> Any:
         callee, example = callee_name(node.target), node.meta.get("val")
@@ -234,7 +244,7 @@ class GraphImporter:
 
     def _emit(self, node: Node, callee: str, args: list[Any], kwargs: dict[str, Any], example: Any) -> Any:
         args, kwargs = map_leaves(
-            lambda leaf: self._region(leaf) if isinstance(leaf, GraphModule) else leaf, (args, kwargs)
+            lambda leaf: self._region(leaf, node) if isinstance(leaf, GraphModule) else leaf, (args, kwargs)
         )
         examples = [leaf for leaf in leaves(example) if leaf is not None]
         if len(examples) == 1 and _is_integer(example) and (expected := self.sizes.known(example)) is not None:
@@ -294,9 +304,12 @@ class GraphImporter:
         self.values.update(zip(subgraph.graph.find_nodes(op="placeholder"), arguments, strict=True))
         return self.value_of(self.run(subgraph))
 
-    def _region(self, subgraph: GraphModule) -> Block:
+    def _region(self, subgraph: GraphModule, caller: Node) -> Block:
         inner = GraphImporter(Block(), self.sizes, self.device)
-        inner.builder.location = self.builder.location
+        inner.builder.location, inner.autocast = self.builder.location, self.autocast
+        if callee_name(caller.target) == "higher_order.wrap_with_autocast" and caller.args[0] == self.device:
+            dtype: Any = caller.args[1]
+            inner.autocast = (dtype or torch.get_autocast_dtype(self.device)) if caller.args[2] else None
         with self.sizes.scope():
             for node in subgraph.graph.find_nodes(op="placeholder"):
                 example = example_of(node)

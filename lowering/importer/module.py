@@ -48,7 +48,7 @@ class _MainImporter(GraphImporter):
 
 def import_trace(trace: Trace) -> Program:
     importer = _MainImporter(Sizes(trace.ranges), _device_of(trace.graph_module))
-    block = importer.builder.block
+    block, importer.autocast = importer.builder.block, trace.autocast.get(importer.device)
     mutated = {target for target, _ in trace.mutations}
     for node in trace.graph_module.graph.find_nodes(op="placeholder"):
         if node not in trace.weights or not (node.users or node in mutated):

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,12 +13,14 @@ from torch.fx import GraphModule, Node
 
 from ... import torch_api
 from ...ir.errors import StepwellError
-from .lost_writes import find_lost_write
+from ..decompose.schemas import schema_of
+from .lost_writes import LostWrite, catching_lost_writes
 from .mistyped import is_mistyped, right_types
-from .nodes import all_nodes
+from .nodes import all_nodes, redirect_calls
 from .program import Inputs
 from .quiet import quietly, summary
 from .size_tests import SizeTest
+from .stand_ins import STAND_INS
 
 
 @dataclass
@@ -43,19 +46,31 @@ def _placeholders(graph_module: GraphModule) -> list[Node]:
 
 
 def _retraced_if_need_be(exported: ExportedProgram) -> ExportedProgram:
-    """Tracing again corrects types, and leaves plain ops for `vmap`, which export records as switching batching on."""
-    has_vmap = any(torch_api.is_function_transform(node.target) for node in all_nodes(exported.graph_module))
-    if not has_vmap and not is_mistyped(exported.graph_module):
+    """Tracing again corrects types, and leaves plain ops for a transform such as `torch.func.jvp`."""
+    targets = {node.target for node in all_nodes(exported.graph_module)}
+    has_transform = any(torch_api.is_function_transform(each) and not torch_api.vmap_step(each) for each in targets)
+    if not has_transform and not is_mistyped(exported.graph_module):
         return exported
-    task = "trace through the program's vmap" if has_vmap else "correct the types that it exported"
-    if write := find_lost_write(exported.graph_module):
-        advice = "write to the tensor that it is a view of"
-        raise StepwellError(f"PyTorch cannot {task}, since {write.description}; {advice}", write.source)
+    task = "trace through the program's use of torch.func" if has_transform else "correct the types that it exported"
+    restore = redirect_calls(exported.graph_module, STAND_INS)
     try:
-        with quietly(), torch.no_grad(), right_types(), torch_api.without_guard_code(exported):
-            return exported.run_decompositions({})
+        with quietly(), torch.no_grad(), right_types(), torch_api.without_guard_code(exported), catching_lost_writes():
+            return exported.run_decompositions(_showing_views_and_writes(targets))
+    except LostWrite as write:
+        advice = "write to the tensor that it is a view of"
+        raise StepwellError(f"PyTorch cannot {task}, since {write.description}; {advice}", write.source) from None
     except Exception as error:
         raise StepwellError(f"PyTorch cannot {task}: {summary(error)}") from error
+    finally:
+        restore()  # since the graph may be the user's
+
+
+def _showing_views_and_writes(targets: Iterable[Any]) -> dict[Any, Any]:
+    """Decompositions for the ops that may give a view or change statistics, although their schemas do not say so."""
+    known = torch.export.default_decompositions()
+    schemas = {op: schema_of(str(op)) for op in targets if isinstance(op, torch_api.OpOverload) and op in known}
+    hiding = (op for op, schema in schemas.items() if schema.has_view_rule or schema.op_name == "instance_norm")
+    return {op: known[op] for op in hiding if not op.is_view}
 
 
 def trace_of_export(original: ExportedProgram) -> Trace:
