@@ -21,6 +21,7 @@ FLOATS = ("float32", "float32", "bfloat16", "float16", "float64")
 DTYPES = (*FLOATS, "int64", "int32", "int16", "int8", "uint8", "bool")
 SIZES = (0, 1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 8, 13, 16, 31, 32, 33, 65, 129, 257, 1025)
 _FROM_SIZES = ("{}", "{}", "({} - 1)", "({} // 2)", "({} % 3)", "max({}, 1)", "min({}, 3)")
+_ROUNDS = re.compile(r"tanh|sigmoid|softmax|mean|sumexp|gelu|\.var\(|rms_norm")
 _LARGEST, _MOST_ELEMENTS = 256, 8192
 
 # {a}, {b} and {c} are earlier values, {d} and {e} dimensions of {a}, {k} and {j} numbers or sizes, and {t} a dtype.
@@ -208,6 +209,14 @@ class Program:
         """What eager gives for each step."""
         names = [name for name, _ in self.steps]
         return dict(zip(names, replace(self, outputs=(*names, *self.outputs)).function()(*case)))
+
+    def rounding_in_f64(self):
+        """With its inexact steps, whose results nothing uses, made on doubles."""
+
+        def widened(step):
+            return re.sub(r"\b([xv]\d+)\b(?!\.shape)", r"\1.double()", step) if _ROUNDS.search(step) else step
+
+        return replace(self, steps=tuple((name, widened(step)) for name, step in self.steps))
 
     def cases(self):
         cases = [[given.make(size) for _, given in self.inputs] for size in self.sizes]

@@ -2,6 +2,7 @@
 
 python tests/fuzz/run.py --count 1000
 python tests/fuzz/run.py --start 417 --count 1
+python tests/fuzz/run.py --count 1000 --torch-compile
 """
 
 import argparse
@@ -33,11 +34,13 @@ from stepwell.lowering.importer import read_program
 from stepwell.lowering.pipeline import default_pipeline
 from stepwell.lowering.scatter.choose import STRATEGIES
 from stepwell.runtime.cutedsl import cutedsl_version
+from stepwell.tools.numerics import find_problem
 from workers import Lost, Workers, is_gpu_usable
 
 SEED_SECONDS = 600  # shrinking included, after which a worker counts as hung
 _FIRST_COPY = 100  # the number of a value that no generated step has
 _SCHEDULES = [("loop", (1, 32)), ("loop", (4, 8)), ("split", (1, 64)), ("split", (2, 32))]
+_PLAIN_OPTIONS = ("backend", "numerics", "deterministic", "scatter")
 _ENDS_OF_LEVELS = ("decompose", "fuse", "plan-memory")
 _REFUSED_SCHEDULE = re.compile(r"cannot be split|needs the block strategy")
 _GUARDS = re.compile(
@@ -71,6 +74,8 @@ def check(program, options, thorough=False):
     """Raises if a result is wrong. `thorough` also parses and verifies each dump, and assembles the kernels."""
     if DEVICE.type != "cpu":
         check_eager(program)
+    if options.get("torch_compile"):
+        return check_through_dynamo(program, options)
     function, (traced, *others) = program.function(), program.cases()
     try:
         imported = read_program(function, tuple(on_device(traced)), program.dynamic_shapes())
@@ -92,7 +97,7 @@ def check(program, options, thorough=False):
         elif step.name in _ENDS_OF_LEVELS:
             verify(module)
 
-    schedule, plain = options["schedule"], {key: options[key] for key in options.keys() - {"schedule", "matmul"}}
+    schedule, plain = options["schedule"], {key: options[key] for key in _PLAIN_OPTIONS}
     first, *rest = forcing(*schedule) if schedule else [default_pipeline(options["numerics"])]
     pipeline = [first.replace("choose-matmul", f"choose-matmul{{{options['matmul']}}}"), *rest]
     try:
@@ -110,6 +115,31 @@ def check(program, options, thorough=False):
         compiled.build(90)
     if len(admitted) < len(others):
         raise SetApart("right, but guarded against its other size")
+
+
+def check_through_dynamo(program, options):
+    """Only values are compared, since Dynamo and AOTAutograd settle the strides, and what shares memory."""
+
+    exact = program.rounding_in_f64().function()
+
+    def compare_values(backend, **settings):
+        torch.compiler.reset()
+        compiled, function = torch.compile(program.function(), backend=backend, **settings), program.function()
+        for case in program.cases():
+            ours, theirs, wide = on_device(case), on_device(case), on_device(case)
+            results = [*compiled(*ours), *ours], [*function(*theirs), *theirs], [*exact(*wide), *wide]
+            for tensors in zip(*results, strict=True):
+                problem = find_problem(*(tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors))
+                assert not problem, problem
+
+    try:
+        compare_values("stepwell", options={key: options[key] for key in _PLAIN_OPTIONS})
+    except (RuntimeError, StepwellError) as error:
+        try:
+            compare_values("aot_eager")
+        except RuntimeError:
+            raise SetApart("not traced") from error
+        raise
 
 
 def check_eager(program):
@@ -203,10 +233,11 @@ def _place_of(error):
     return f"{where.filename}:{where.lineno}"
 
 
-def run_seed(seed, thorough_every):
+def run_seed(seed, thorough_every, torch_compile):
     """The outcome, and for a failure its description."""
     with warnings.catch_warnings(action="ignore"):
         program, options, thorough = generate(seed), options_for(seed), seed % thorough_every == 0
+    options["torch_compile"] = torch_compile
     error = failure_of(program, options, thorough)
     if error is None or isinstance(error, SetApart):
         return "right" if error is None else str(error), None
@@ -222,11 +253,11 @@ def main(arguments=None):
     parser.add_argument("--workers", type=int, default=os.cpu_count())
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop early after this long")
     parser.add_argument("--thorough-every", type=int, default=10, metavar="N", help="parse and assemble each Nth")
+    parser.add_argument("--torch-compile", action="store_true", help="compile by torch.compile, not by export")
     args = parser.parse_args(arguments)
     seeds, end = range(args.start, args.start + args.count), time.monotonic() + args.seconds
-    workers = Workers(
-        partial(run_seed, thorough_every=args.thorough_every), min(args.workers, args.count), SEED_SECONDS
-    )
+    work = partial(run_seed, thorough_every=args.thorough_every, torch_compile=args.torch_compile)
+    workers = Workers(work, min(args.workers, args.count), SEED_SECONDS)
     tally = Counter()
     with suppress(KeyboardInterrupt), closing(workers.run(seeds, end)) as arriving:
         for seed, result in arriving:

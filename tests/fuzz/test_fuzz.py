@@ -19,6 +19,11 @@ def test_a_random_program_matches_eager(seed):
     assert error is None, f"{program}\n{error!r}"
 
 
+@pytest.mark.parametrize("seed", [1, 2, 33, 163])  # the inputs of the last two overlap in the first call only
+def test_a_random_program_matches_eager_under_torch_compile(seed):
+    assert failure_of(generate(seed), options_for(seed) | {"torch_compile": True}) is None
+
+
 @pytest.mark.parametrize(
     ("on_another_device", "reason"),
     [(lambda x: x + 2**-10, "not exact in eager"), (lambda x: x.bool(), "not implemented in eager")],
