@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from torch import SymInt, Tensor
+from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 
 from . import torch_api
 from .lowering.importer.lost_writes import LostWrite, may_repeat, written_arguments
 from .lowering.importer.nodes import all_nodes, example_of
 from .lowering.importer.outside_tensors import RESHAPES_IN_PLACE, tensors_in, written_by
-from .tensor_memory import find_overlap, shares_memory
+from .tensor_memory import find_overlap
 
 SHARES_MEMORY = "it changes an input that shares memory with another"
 _KEEP_VALUES = (*RESHAPES_IN_PLACE, "detach_", "requires_grad_")
@@ -25,36 +25,21 @@ class ChangedInputs:
     def __init__(self, graph: GraphModule, examples: Sequence[Any]) -> None:
         targets = (target for node in all_nodes(graph) for target in _targets(node))
         changed = {tensor.untyped_storage() for target in targets for tensor in _data_of(target)}
-        self._inputs = {
+        self.nodes = {
             position: node
             for position, node in enumerate(graph.graph.find_nodes(op="placeholder"))
             if any(tensor.untyped_storage() in changed for tensor in _data_of(node))
         }
-        self._results = graph.graph.output_node().all_input_nodes
         self._are_plain = not any(isinstance(value, list) or torch_api.is_wrapper(value) for value in examples)
         self._apart_at: list[Any] | None = None
 
-    def __bool__(self) -> bool:
-        return bool(self._inputs)
-
     def check_examples(self, examples: Sequence[Any]) -> None:
         """Raises `LostWrite` if AOTAutograd should not be given them."""
-        for node in self._inputs.values():
+        for node in self.nodes.values():
             if any(may_repeat(tensor, guards=True) for tensor in _data_of(node)):
                 raise LostWrite("it changes an input whose elements may share memory")
-        if self._inputs and self._may_be_merged(examples):
+        if self.nodes and self._may_be_merged(examples):
             raise LostWrite(SHARES_MEMORY)
-        if any(map(self._is_dynamic_view, self._results)):  # which it would place as the input's new value lies
-            raise LostWrite("it returns a view with dynamic sizes of an input that it changes")
-
-    def _is_dynamic_view(self, result: Node) -> bool:
-        inputs = [tensor for node in self._inputs.values() for tensor in _data_of(node)]
-        return any(
-            any(isinstance(size, SymInt) for size in (*view.shape, *view.stride(), view.storage_offset()))
-            and any(shares_memory(view, tensor) for tensor in inputs)
-            and not any(view is tensor for tensor in inputs)
-            for view in _data_of(result)
-        )
 
     def _may_be_merged(self, examples: Sequence[Any]) -> bool:
         """AOTAutograd makes one input of those in a changed storage, unless they are contiguous and apart."""
@@ -75,7 +60,7 @@ class ChangedInputs:
             return find_overlap(*self._tensors_in(arguments)) is not None
         places = [value.data_ptr() if isinstance(value, Tensor) else value for value in arguments]
         if places != self._apart_at:
-            if find_overlap(arguments, [*self._inputs]):
+            if find_overlap(arguments, [*self.nodes]):
                 return True
             self._apart_at = places
         return False
@@ -83,7 +68,7 @@ class ChangedInputs:
     def _tensors_in(self, arguments: Sequence[Any]) -> tuple[list[Tensor], list[int]]:
         """Those that hold the arguments' data, and the positions among them of the changed ones."""
         found = [(at, tensor) for at, value in enumerate(arguments) for tensor in torch_api.plain_tensors(value)]
-        return [tensor for _, tensor in found], [place for place, (at, _) in enumerate(found) if at in self._inputs]
+        return [tensor for _, tensor in found], [place for place, (at, _) in enumerate(found) if at in self.nodes]
 
 
 def _data_of(node: Node) -> list[Tensor]:

@@ -308,7 +308,7 @@ def undoing_transforms() -> Iterator[None]:
 
 
 def wrap_functional_ops(wrapper: Callable[..., Any]) -> AbstractContextManager[Any]:
-    """Inside it, making a graph functional takes each op through `wrapper(op, run, args, kwargs)`."""
+    """Inside it, making a graph functional takes each op through `wrapper(run, op, args, kwargs)`."""
     from unittest.mock import patch
 
     from torch._subclasses.functional_tensor import FunctionalTensorMode
@@ -316,7 +316,7 @@ def wrap_functional_ops(wrapper: Callable[..., Any]) -> AbstractContextManager[A
     dispatch = FunctionalTensorMode.__torch_dispatch__
 
     def wrapped(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return wrapper(op, lambda *given, **named: dispatch(mode, op, types, given, named), args, kwargs or {})
+        return wrapper(lambda op, *given: dispatch(mode, op, types, *given), op, args, kwargs or {})
 
     return patch.object(FunctionalTensorMode, "__torch_dispatch__", wrapped)
 

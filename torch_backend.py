@@ -33,6 +33,7 @@ from .lowering.importer.outside_tensors import tensors_in
 from .lowering.importer.stand_ins import STAND_INS
 from .lowering.importer.trace import trace_of_graph
 from .lowering.reproducer import saving_reproducer
+from .returned_views import ReturnedViews
 from .runtime.cache import cache_folder
 from .runtime.executable import Executable
 from .scan_gradient import use_own_gradients
@@ -83,16 +84,17 @@ def compile_graph(
     redirect_calls(graph, STAND_INS)
     try:
         changed.check_examples(inputs)
+        views = ReturnedViews(graph, changed.nodes)
         with right_types(), catching_lost_writes():
             compiled = torch_api.compile_with_autograd(graph, inputs, decompositions, *compilers)
     except LostWrite as write:
         return in_eager(StepwellError(f"{write.description}, which AOTAutograd can get wrong", write.source))
-    if not changed:
+    if not changed.nodes:
         return compiled
 
     def run(*arguments: Any) -> Any:
         if not changed.overlap_others(arguments):
-            return compiled(*arguments)
+            return views.put_right(compiled(*arguments), arguments)
         warnings.warn(f"a call of graph {number} runs in eager PyTorch: {SHARES_MEMORY}", stacklevel=2)
         return graph.forward(*arguments)
 

@@ -75,15 +75,48 @@ def test_the_tensors_inside_a_wrapper_count():
         assert_close(compiled(*wrapped(pick)).a, program(*wrapped(pick)).a)
 
 
-@pytest.mark.parametrize(
-    "view", [lambda x: x.chunk(2)[-1], lambda x: x.reshape(x.shape), lambda x: x[x.shape[0] - 2 :]]
-)
-def test_a_returned_view_of_a_changed_input_lies_where_eagers_does(view):
-    compiled = torch.compile(lambda x: view(x.add_(1)), backend="stepwell")
+VIEWS = {
+    "a chunk": lambda x: x.chunk(2)[-1],
+    "a reshape": lambda x: x.reshape(x.shape),
+    "the end": lambda x: x[x.shape[0] - 2 :],
+    "a detached column": lambda x: x.detach()[:, None],
+}
+
+
+@pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_returned_view_of_a_changed_input_lies_where_eagers_does(view, step):
+    view = VIEWS[view]
+    compiled = torch.compile(lambda x: view(x.add_(1)), backend="stepwell", options={"strict": True})
+    for length, start in ((9, 0), (19, 0), (15, 3), (17, 1)):  # of which the first is traced as static
+        ours, theirs = (torch.arange(float(length), device=DEVICE)[start::step] for _ in range(2))
+        actual, expected = compiled(ours), view(theirs.add_(1))
+        assert_close((actual, actual.storage_offset()), (expected, expected.storage_offset()))
+
+
+def test_such_a_view_has_eagers_gradient():
+    def program(y):
+        return y.relu_().chunk(2)[-1]
+
+    compiled = torch.compile(program, backend="stepwell", dynamic=True, options={"strict": True})
+    x = torch.randn(7, 3, device=DEVICE, requires_grad=True)
+    assert_close(*(torch.autograd.grad(each(x * 2).square().sum(), x) for each in (compiled, program)))
+
+
+def test_one_that_cannot_be_placed_leaves_its_graph_to_eager():
+    compiled = torch.compile(lambda x: x.add_(1).chunk(2)[-1].view(torch.int32), backend="stepwell", dynamic=True)
+    x = torch.arange(7.0, device=DEVICE)
     with pytest.warns(UserWarning, match="returns a view with dynamic sizes"):
-        for length in (9, 19, 15):  # of which the first is traced as static
-            ours, theirs = (torch.arange(float(length), device=DEVICE)[1::2] for _ in range(2))
-            assert_close(compiled(ours), view(theirs.add_(1)))
+        assert compiled(x).view(torch.float32).tolist() == [5, 6, 7]
+
+
+def test_a_list_of_wrappers_is_changed():
+    def square(x):
+        torch._foreach_mul_([x], [x])
+        return x * 2
+
+    threes = TwoTensor(*(torch.full((2,), 3.0, device=DEVICE) for _ in range(2)))
+    assert torch.compile(square, backend="stepwell")(threes).a.tolist() == [18, 18] and threes.b.tolist() == [9, 9]
 
 
 def test_the_changed_input_itself_may_be_returned_at_any_size():

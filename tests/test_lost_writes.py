@@ -26,7 +26,6 @@ LOST = {
     "windows with gaps": lambda y: y.unfold(0, 1, 2).fill_(1),
     "one of overlapping windows": lambda y: y.unfold(0, 3, 1)[1].add_(10),
     "a row with stride 0": lambda y: y.as_strided((2, 4), (0, 1))[1].add_(10),
-    "an unsafe chunk": lambda y: y.unsafe_chunk(2)[1].fill_(1),
     "by keyword": lambda y: torch.fill_(input=y.expand(3, -1), value=7),
     "inplace by position": lambda y: F.relu(y.expand(1, -1), True),
     "a custom op": lambda y: store(1.0, y.expand(1, -1)),
@@ -44,6 +43,7 @@ KEPT = {
     "a reshape that copies": lambda y: y.expand(3, -1).reshape(-1).add_(1),
     "a result of vmap": lambda y: torch.vmap(torch.neg)(y[None]).fill_(1),
     "a result of two vmaps": lambda y: torch.vmap(torch.vmap(torch.neg))(y.view(2, -1)).add_(1),
+    "an unsafe chunk": lambda y: y.unsafe_chunk(2)[1].fill_(1),
     "a diagonal": lambda y: y.view(2, 2, 2)[1].fill_diagonal_(0),
     "a view by einsum": lambda y: torch.einsum("ij->ji", y.view(2, 4)).add_(5),
     "a product of one vector": lambda y: torch.cartesian_prod(y).mul_(3),
@@ -111,6 +111,39 @@ def test_a_graph_that_is_left_to_eager_changes_its_input(dynamic):
 def test_strict_makes_that_an_error():
     with pytest.raises(Exception, match="fill_ writes through expand, which AOTAutograd can get wrong"):
         torch.compile(program_of(LOST["all rows"]), backend="stepwell", options={"strict": True})(example())
+
+
+def test_a_write_inside_a_transform_leaves_it_switched_off():
+    program = torch.vmap(lambda row: (row * 2).unfold(0, 1, 2).fill_(1).sum())
+    with pytest.warns(UserWarning, match="writes through unfold"):
+        assert torch.compile(program, backend="stepwell")(example().view(2, 4)).tolist() == [2, 2]
+    assert not torch._C._are_functorch_transforms_active()
+
+
+def pooled_head():
+    layers = torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), torch.nn.ReLU(inplace=True)
+    return torch.nn.Sequential(*layers), torch.randn(2, 4, 3, 3).to(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        pooled_head,
+        lambda: (torch.nn.GRUCell(3, 4), torch.randn(2, 3)),
+        lambda: (torch.nn.LSTMCell(3, 4), torch.randn(2, 3)),
+    ],
+    ids=["pooling", "GRU", "LSTM"],
+)
+def test_the_writes_inside_pytorchs_own_layers_are_compiled(make):
+    layer, x = (each.to(DEVICE) for each in make())
+
+    def loss(x):
+        return sum(result.square().sum() for result in layer(x))
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*runs in eager PyTorch")
+        losses = [each(x.requires_grad_()) for each in (torch.compile(loss, backend="stepwell"), loss)]
+    assert_close(*((each, torch.autograd.grad(each, [x, *layer.parameters()])) for each in losses))
 
 
 def test_a_write_in_a_checkpoint_is_seen():

@@ -39,11 +39,6 @@ class EagerCall:
     def also_updates(self, positions: Iterable[int]) -> None:
         self.written += positions
 
-    def writes_what_others_hold(self) -> bool:
-        """Whether it changes memory that it is given more than once."""
-        changed = {self.entries[position].storage.root for position in self.written}
-        return sum(isinstance(entry, Alias) and entry.storage.root in changed for entry in self.entries) > len(changed)
-
     def run(self) -> Sequence[Entry]:
         scope, op, schema = self.scope, self.op, self.schema
         scope.depends_on_layout |= schema.reads_storage

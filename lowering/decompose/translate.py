@@ -18,7 +18,7 @@ from ...ir.ranges import Ranges
 from ...ir.remarks import remark
 from ...ir.symbolic import Size, is_symbolic
 from ...ir.types import TensorType, sizes_in
-from .aliases import Alias, suits_kernels
+from .aliases import Alias, Storage, suits_kernels
 from .apply import apply_rule, apply_view_rule
 from .attention import lower_flex_attention
 from .autocast import resolve_autocast
@@ -101,9 +101,18 @@ def _lower(scope: Scope, op: AtenCallOp, schema: Schema) -> Sequence[Entry]:
     call = EagerCall(scope, op, schema)
     if not call.is_library:
         remark("decompose", f"{op.callee} runs eagerly: {reason}", source_of(op), kind="fallback")
-    if schema.op_name.startswith("_foreach_") and call.writes_what_others_hold():
+    if schema.op_name.startswith("_foreach_") and _items_share_changed_memory(call):
         return _one_at_a_time(scope, op, schema)
     return call.run()
+
+
+def _items_share_changed_memory(call: EagerCall) -> bool:
+    items: dict[Storage, set[int]] = {call.entries[position].storage.root: set() for position in call.written}
+    for arg in call.op.args:
+        for at, leaf in enumerate(arg) if isinstance(arg, list) else [(-1, arg)]:
+            if isinstance(leaf, Ref) and isinstance(entry := call.entries[leaf.position], Alias):
+                items.get(entry.storage.root, set()).add(at)
+    return any(len(positions) > 1 for positions in items.values())
 
 
 def _one_at_a_time(scope: Scope, op: AtenCallOp, schema: Schema) -> list[Entry]:

@@ -24,7 +24,7 @@ _TENSOR_AS_NUMBER = "for a size or a slice's bound use `i.item()`; in a scan's c
 _ADVICE = {  # by a phrase in PyTorch's error
     "guard on data-dependent": "to branch on a tensor's value use torch.cond, and to assume something torch._check",
     "missing nn_module_stack": "if the program assigns an input to a buffer, assign its clone",
-    "fake tensor in the exported program constant": "if the program changes a tensor's .data, change its detach()",
+    "fake tensor in the exported program constant": "in place of .data use detach(), and of out_dims, movedim()",
     "transformers.cache_utils": "call the model with use_cache=False, or return only tensors",
     "flex_attention.BlockMask": "a function can capture a BlockMask, or take its tensors, but not take it whole",
     **dict.fromkeys(("Pending unbacked symbols", "Could not extract specialized integer"), _TENSOR_AS_NUMBER),

@@ -5,8 +5,9 @@ difference, which rounds and turns infinities into NaNs, and through `unfold` it
 Watching it at work shows the views and writes that hide inside other ops.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,8 +21,12 @@ from ...tensor_memory import may_repeat_places
 from .locations import location_of
 from .sizes import hint_of
 
-_UNDECLARED_VIEWS = ("unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes")  # which it takes for copies
-_LOSSY_VIEWS = ("expand", "unfold", "as_strided", *_UNDECLARED_VIEWS)
+aten = torch.ops.aten
+_LOSSY_VIEWS = ("expand", "unfold", "as_strided")
+_UNDECLARED_VIEWS = {  # which it would take for copies
+    aten.unsafe_split.Tensor: aten.split.Tensor,
+    aten.unsafe_split_with_sizes.default: aten.split_with_sizes.default,
+}
 _ORIGIN = "_stepwell_view_of"  # an attribute of each view: the name of its op, and that one's operand
 
 
@@ -31,33 +36,46 @@ class LostWrite(Exception):
         self.description, self.source = description, source
 
 
-def catching_lost_writes() -> AbstractContextManager[Any]:
-    """Inside it, making a graph functional raises `LostWrite` at the first such op."""
-    return torch_api.wrap_functional_ops(_watched)
+@contextmanager
+def catching_lost_writes() -> Iterator[None]:
+    """Raises the first `LostWrite` when it ends. To stop a graph halfway would leave its transforms switched on."""
+    found: list[LostWrite] = []
+    try:
+        with torch_api.wrap_functional_ops(partial(_watched, found)):
+            yield
+    finally:
+        if found:
+            raise found[0]
 
 
-def _watched(op: Any, run: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    if (schema := torch_api.schema_of(op)) is None or torch_api.is_in_builtin_gradient():
-        return run(*args, **kwargs)
-    name = schema.name.partition("::")[2]
-    written = [] if torch.Tag.inplace_view in op.tags else written_arguments(op, args, kwargs)
-    for target in _tensors_in(written):
-        if reason := _why_lost(target):
-            source = source_at(location_of(traceback.get_current_meta().get("stack_trace")))
-            raise LostWrite(f"{name} {reason}", source)
-    if name.startswith("_foreach_") and written and _have_memory_in_common(_tensors_in(written), _tensors_in(args)):
+def _watched(found: list[LostWrite], run: Callable[..., Any], op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    operands, schema = _tensors_in(args), torch_api.schema_of(op)
+    if schema is None or torch_api.is_in_builtin_gradient() or any(map(torch_api.is_wrapper, operands)):
+        return run(op, args, kwargs)  # a wrapper comes back with the tensors inside it
+    op, name = _UNDECLARED_VIEWS.get(op, op), schema.name.partition("::")[2]
+    targets = [] if torch.Tag.inplace_view in op.tags else _tensors_in(written_arguments(op, args, kwargs))
+    for reason in filter(None, map(_why_lost, targets)):
+        source = source_at(location_of(traceback.get_current_meta().get("stack_trace")))
+        found.append(LostWrite(f"{name} {reason}", source))
+    if name.startswith("_foreach_") and targets and _have_memory_in_common(targets, operands):
+        is_listed = [isinstance(arg, list) or item.name == "scalars" for arg, item in zip(args, schema.arguments)]
         for at in range(len(args[0])):  # since it would read all before it wrote any
-            is_listed = (isinstance(arg, list) or item.name == "scalars" for arg, item in zip(args, schema.arguments))
-            run(*(arg[at : at + 1] if listed else arg for arg, listed in zip(args, is_listed)), **kwargs)
+            run(op, tuple(arg[at : at + 1] if listed else arg for arg, listed in zip(args, is_listed)), kwargs)
         return None
-    result = run(*args, **kwargs)
-    if op.is_view or name in _UNDECLARED_VIEWS or name == "as_strided_":
-        for view in _tensors_in(result):
-            if view is not args[0]:
-                setattr(view, _ORIGIN, (name, args[0]))
-            elif name == "as_strided_":
-                setattr(view, _ORIGIN, ("as_strided", None))
+    before = _places_of(args[0]) if name == "as_strided_" else None
+    result = run(op, args, kwargs)
+    if before and before != _places_of(args[0]):
+        setattr(args[0], _ORIGIN, ("as_strided", None))
+    for view in _tensors_in(result) if op.is_view else ():
+        if view is not args[0]:
+            setattr(view, _ORIGIN, (name, args[0]))
     return result
+
+
+def _places_of(tensor: Tensor) -> list[Any]:
+    """Pooling to one pixel sets the strides of dimensions of size 1, which moves no element."""
+    steps = [(hint_of(size), hint_of(step)) for size, step in zip(tensor.shape, tensor.stride())]
+    return [hint_of(tensor.storage_offset()), *(step for step in steps if step[0] != 1)]
 
 
 def written_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
