@@ -31,7 +31,7 @@ LOST = {
     "a custom op": lambda y: store(1.0, y.expand(1, -1)),
     "a result that vmap has expanded": lambda y: torch.vmap(lambda _: y)(y[:1]).fill_(1),
     "running statistics": lambda y: F.batch_norm(y[4:].view(2, 2) * 1, y.unfold(0, 2, 4)[1], y[6:] * 1, training=True),
-    "rows that are normed": lambda y: F.embedding(y[:1].bool().long(), y.unfold(0, 2, 4), max_norm=1.0),
+    "rows that are normed": lambda y: F.embedding(y[:1].bool().long(), y.unfold(0, 4, 4), max_norm=1.0),
 }
 KEPT = {
     "a read": lambda y: y.expand(3, -1) * 2,
@@ -71,6 +71,12 @@ def program_of(write, then=torch.neg):
         return then(y), None if result is None else result + 0
 
     return program
+
+
+def check_result(compiled, name):
+    """On a GPU, eager works on the items of a list at once, so what they share has no defined value."""
+    expected = program_of((LOST | KEPT)[name])(example().cpu() if "list" in name else example())
+    assert_close(compiled(example()), expected, check_device=False)
 
 
 def traced_again(write, monkeypatch):
@@ -160,7 +166,7 @@ def test_a_program_that_is_traced_again_is_refused(write, monkeypatch):
 
 @pytest.mark.parametrize("write", KEPT)
 def test_other_programs_are_traced_again(write, monkeypatch):
-    assert_close(traced_again(KEPT[write], monkeypatch)(example()), program_of(KEPT[write])(example()))
+    check_result(traced_again(KEPT[write], monkeypatch), write)
 
 
 @pytest.mark.parametrize("write", KEPT)
@@ -168,14 +174,13 @@ def test_torch_compile_takes_other_programs(write):
     program, options = program_of(KEPT[write]), {"strict": "list" not in write}  # those are fallbacks
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*runs in eager PyTorch")
-        assert_close(torch.compile(program, backend="stepwell", options=options)(example()), program(example()))
+        check_result(torch.compile(program, backend="stepwell", options=options), write)
 
 
 @pytest.mark.parametrize("is_saved", [False, True])
 @pytest.mark.parametrize("write", LOST | KEPT)
 def test_a_vmap_leaves_the_writes_beside_it_alone(write, is_saved, tmp_path):
-    write = (LOST | KEPT)[write]
-    assert_close(with_vmap(write, is_saved, tmp_path)(example()), program_of(write)(example()))
+    check_result(with_vmap((LOST | KEPT)[write], is_saved, tmp_path), write)
 
 
 def test_a_diagonal_is_filled_wherever_its_input_lies():
