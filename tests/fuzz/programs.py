@@ -8,10 +8,12 @@ beyond the last op's rounding is therefore a fault.
 import math
 import random
 import re
+import sys
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import zip_longest
+from types import ModuleType
 
 import stepwell
 import torch
@@ -204,6 +206,13 @@ class Program:
         namespace = _NAMES | {"__name__": "__main__"}
         exec(self.source, namespace)
         return namespace["program"]
+
+    def function_in_a_module(self):
+        """Dynamo may look up a function's globals in the module that they name."""
+        module = sys.modules["fuzzed"] = ModuleType("fuzzed")
+        vars(module).update(_NAMES)
+        exec(self.source, vars(module))
+        return module.program
 
     def values(self, case):
         """What eager gives for each step."""

@@ -119,12 +119,11 @@ def check(program, options, thorough=False):
 
 def check_through_dynamo(program, options):
     """Only values are compared, since Dynamo and AOTAutograd settle the strides, and what shares memory."""
-
-    exact = program.rounding_in_f64().function()
+    function, exact = program.function(), program.rounding_in_f64().function()
 
     def compare_values(backend, **settings):
         torch.compiler.reset()
-        compiled, function = torch.compile(program.function(), backend=backend, **settings), program.function()
+        compiled = torch.compile(program.function_in_a_module(), backend=backend, **settings)
         for case in program.cases():
             ours, theirs, wide = on_device(case), on_device(case), on_device(case)
             results = [*compiled(*ours), *ours], [*function(*theirs), *theirs], [*exact(*wide), *wide]
